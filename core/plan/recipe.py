@@ -1,0 +1,70 @@
+"""A job as plain data. The window edits it and the command line builds it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+LAYOUTS = ("native", "diffusers")
+DEFAULT_MEMORY = 600_000_000
+
+
+@dataclass(frozen=True, slots=True)
+class LoraEntry:
+    """`component_strengths` replaces `strength` for a component such as "text" or "clip_l"."""
+
+    path: Path
+    strength: float = 1.0
+    enabled: bool = True
+    skip_absent: bool = False
+    skip_unmatched: bool = False
+    component_strengths: Mapping[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class AoaSource:
+    """An AOA program. `like` is a checkpoint whose keys and shapes the output must have."""
+
+    text: str
+    name: str = "program"
+    reverse: bool = False
+    like: Path | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Sharding:
+    """Tensor-parallel shards. The last `(pattern, axis)` that matches a key decides how it is cut,
+    and an axis of None keeps it whole."""
+
+    count: int
+    axes: tuple[tuple[str, int | None], ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Resources:
+    """What a job may use. Budgets and threads never change the result."""
+
+    device: str = "auto"
+    memory: int = DEFAULT_MEMORY
+    vram: int | None = None
+    threads: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Recipe:
+    """LoRAs apply in order; then the layout changes, the AOA program runs and types are cast."""
+
+    model: Path | None = None
+    loras: tuple[LoraEntry, ...] = ()
+    output: Path | None = None
+    layout: str | None = None
+    aoa: AoaSource | None = None
+    dtype: str = "keep"
+    keep_wide: tuple[str, ...] = ()
+    rounding: str = "auto"
+    seed: int = 0
+    max_shard_size: int | None = None
+    sharding: Sharding | None = None
+    force: bool = False
+    resources: Resources = Resources()

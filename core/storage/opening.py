@@ -1,0 +1,102 @@
+"""Opening whatever a user names as a checkpoint."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+
+from ..errors import RefusalError
+from . import folders
+from .checkpoint import CONFIG, Checkpoint, WeightSet
+from .json_files import read_json_object
+from .safetensors_format import Contents, read_safetensors
+from .tensors import InputFile, Stored
+
+
+def open_checkpoint(location: str | PathLike[str]) -> Checkpoint:
+    """Open a file, a shard index, a model's folder or a diffusers pipeline's folder."""
+    path = Path(location)
+    if path.name in (CONFIG, folders.PIPELINE, "adapter_config.json"):
+        path = path.parent
+    if not path.is_dir():
+        folder = path.parent
+        checkpoint = _open_weights(_index_of(path) or path)
+        if checkpoint.sets[0].stem is None:
+            return checkpoint
+    elif (path / folders.PIPELINE).is_file():
+        folder, checkpoint = path, _open_pipeline(path)
+    elif weights := folders.find_weights(path):
+        folder, checkpoint = path, replace(_open_weights(weights), path=path)
+    else:
+        raise RefusalError("the folder holds no model weights or shard index", file=path)
+    if not folders.is_model_folder(folder):
+        return checkpoint
+    side_files = folders.side_files(folder, (file.path for file in checkpoint.files))
+    return replace(checkpoint, side_files=side_files)
+
+
+def read_file(path: Path) -> Contents:
+    return read_safetensors(path)
+
+
+def _index_of(path: Path) -> Path | None:
+    """The index that lists this shard. Fusing one shard alone would leave a broken model."""
+    if not folders.SHARD.search(path.name) or not path.is_file():
+        return None
+    for index in folders.children(path.parent):
+        if folders.INDEX.search(index.name) and path in folders.read_index(index).values():
+            return index
+    raise RefusalError(
+        "this is one shard of a larger model, and no index beside it lists it",
+        file=path,
+        remedy="Download the model's .index.json file into the same folder.",
+    )
+
+
+def _open_weights(path: Path) -> Checkpoint:
+    stem = path.name.split(".")[0]
+    in_library = stem in folders.LIBRARY_STEMS
+    config = path.parent / CONFIG
+    weights = WeightSet(
+        stem=stem if in_library else None,
+        config=read_json_object(config) if in_library and config.is_file() else None,
+    )
+    if not folders.INDEX.search(path.name):
+        file, tensors, metadata = read_file(path)
+        return Checkpoint(path, tensors, (replace(weights, metadata=metadata),), (file,))
+
+    index = InputFile.at(path)
+    homes = folders.read_index(path)
+    shards = [read_file(shard) for shard in sorted(set(homes.values()))]
+    tensors: dict[str, Stored] = {}
+    metadata: dict[str, str] = {}
+    for shard in shards:
+        if twice := tensors.keys() & shard.tensors.keys():
+            raise RefusalError(f"{min(twice)} is in another shard too", file=shard.file.path)
+        tensors |= shard.tensors
+        metadata = shard.metadata | metadata
+    if missing := homes.keys() - tensors.keys():
+        raise RefusalError(
+            f"the index expects {min(missing)} here, but the shard does not hold it",
+            file=homes[min(missing)],
+            remedy="The shards are probably from different versions. Download them again.",
+        )
+    weights = replace(weights, metadata=metadata, largest_shard=max(s.file.size for s in shards))
+    return Checkpoint(path, tensors, (weights,), (index, *(shard.file for shard in shards)))
+
+
+def _open_pipeline(folder: Path) -> Checkpoint:
+    listed = read_json_object(folder / folders.PIPELINE)
+    tensors: dict[str, Stored] = {}
+    sets: list[WeightSet] = []
+    files: list[InputFile] = []
+    for child in folders.children(folder):
+        if child.name in listed and child.is_dir() and (weights := folders.find_weights(child)):
+            part = _open_weights(weights)
+            sets.append(replace(part.sets[0], folder=child.name))
+            tensors |= {sets[-1].prefix + key: tensor for key, tensor in part.tensors.items()}
+            files += part.files
+    if not sets:
+        raise RefusalError("none of the pipeline's sub-folders holds weights", file=folder)
+    return Checkpoint(folder, tensors, tuple(sets), tuple(files))
