@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from itertools import islice
+from itertools import accumulate, islice
 from math import prod
 from typing import NamedTuple
 
@@ -67,11 +68,42 @@ class Mosaic(NamedTuple):
         return Mosaic(box_shape(box), self.dtype, cropped.pieces)
 
     def split(self, axis: int, sizes: Sequence[int]) -> list[Mosaic]:
-        parts, start = [], 0
-        for size in sizes:
-            parts.append(self.slice(axis, range(start, start + size)))
-            start += size
-        return parts
+        edges = [0, *accumulate(sizes)]
+        parts: list[list[Piece]] = [[] for _ in sizes]
+        for piece in self.pieces:
+            reach = piece.extent(axis)
+            for index in range(bisect_right(edges, reach.start) - 1, len(sizes)):
+                start, stop = edges[index], edges[index + 1]
+                if start >= reach.stop:
+                    break
+                if start < stop:
+                    clipped = piece.clip(axis, range(start, stop))
+                    parts[index] += [part.moved(axis, -start) for part in clipped]
+        return [
+            Mosaic(_resized(self.shape, axis, size), self.dtype, tuple(pieces))
+            for size, pieces in zip(sizes, parts, strict=True)
+        ]
+
+    def with_axis(self, axis: int) -> Mosaic:
+        """With a new axis of length 1 at this position."""
+        return self._renumbered(axis, 1)
+
+    def without_axis(self, axis: int) -> Mosaic:
+        """Without an axis whose length is 1."""
+        return self._renumbered(axis, -1)
+
+    def _renumbered(self, axis: int, change: int) -> Mosaic:
+        pieces = tuple(
+            Piece(
+                piece.source,
+                piece.offset,
+                _spliced(piece.start, axis, change, 0),
+                _shifted(piece.runs, axis, change),
+                piece.casts,
+            )
+            for piece in self.pieces
+        )
+        return Mosaic(_spliced(self.shape, axis, change, 1), self.dtype, pieces)
 
     def permute(self, order: Sequence[int]) -> Mosaic:
         """As numpy's `transpose`: new axis i is old axis `order[i]`."""
@@ -139,7 +171,17 @@ def _resized(shape: Shape, axis: int, length: int) -> Shape:
     return (*shape[:axis], length, *shape[axis + 1 :])
 
 
-# A model has thousands of tensors but few shapes, so these two are worth remembering.
+def _spliced(values: Shape, axis: int, change: int, new: int) -> Shape:
+    rest = (new, *values[axis:]) if change > 0 else values[axis + 1 :]
+    return values[:axis] + rest
+
+
+# A model has thousands of tensors but few shapes, so these are worth remembering.
+@lru_cache(maxsize=4096)
+def _shifted(runs: tuple[Run, ...], axis: int, change: int) -> tuple[Run, ...]:
+    return tuple(run._replace(axis=run.axis + change) if run.axis >= axis else run for run in runs)
+
+
 @lru_cache(maxsize=4096)
 def _whole_layout(shape: Shape) -> tuple[Shape, tuple[Run, ...]]:
     axes = enumerate(zip(shape, row_major_strides(shape), strict=True))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from itertools import product
 from math import prod
 from typing import NamedTuple
 
@@ -48,6 +49,26 @@ class Piece(NamedTuple):
         for run in self.runs:
             last[run.axis] += (run.length - 1) * run.step
         return tuple(range(first, end + 1) for first, end in zip(self.start, last, strict=True))
+
+    def extent(self, axis: int) -> range:
+        """One axis of `box`."""
+        first = last = self.start[axis]
+        for run in self.runs:
+            if run.axis == axis:
+                last += (run.length - 1) * run.step
+        return range(first, last + 1)
+
+    def solid_boxes(self) -> Iterator[Box]:
+        """Boxes that it fills exactly: one, unless it is interleaved."""
+        axes = [[range(first, first + 1)] for first in self.start]
+        for axis, step, length, _ in reversed(self.runs):
+            spans = axes[axis]
+            if len(spans) == 1 and len(spans[0]) == step:
+                axes[axis] = [range(spans[0].start, spans[0].start + step * length)]
+            else:
+                shifts = range(0, step * length, step)
+                axes[axis] = [range(s.start + by, s.stop + by) for by in shifts for s in spans]
+        return product(*axes)
 
     def flatten(self, shape: Shape) -> tuple[int, list[Loop]]:
         """Its first row-major position in a destination of this shape, and its fewest loops."""
