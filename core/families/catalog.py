@@ -1,0 +1,108 @@
+"""The built-in family files, and the user's."""
+
+from __future__ import annotations
+
+import tomllib
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from platformdirs import user_config_path
+
+from ..errors import RefusalError, refusing_os_errors
+from . import formulas
+from .family import NATIVE, Family
+
+BUILT_IN = Path(__file__).parents[2] / "resources" / "families"
+MAX_FILE_SIZE = 1 << 20
+_REMEDY = "Correct this family file, or remove it."
+# These say what a family is, so a family that extends another states its own.
+_NOT_INHERITED = ("priority", "variants", "config", "gguf_architecture")
+
+
+def user_folder() -> Path:
+    return user_config_path("tensorweld", appauthor=False) / "families"
+
+
+def all_families() -> tuple[Family, ...]:
+    """Those of higher priority first. The files are read once."""
+    return _load(user_folder())
+
+
+def family_named(name: str) -> Family:
+    for family in all_families():
+        if family.name == name:
+            return family
+    known = ", ".join(sorted(family.name for family in all_families()))
+    raise RefusalError(f"there is no family called {name}", remedy=f"The families are: {known}.")
+
+
+@lru_cache(maxsize=1)
+def _load(own_folder: Path) -> tuple[Family, ...]:
+    own = _files_in(own_folder)
+    # The user's families come first, so they win where the priority is the same.
+    paths = own | {name: path for name, path in _files_in(BUILT_IN).items() if name not in own}
+    tables = {name: _read(name, path) for name, path in paths.items()}
+    families = []
+    for name, path in paths.items():
+        try:
+            family = msgspec.convert(_inherited(name, tables), Family)
+            if name in own:
+                _check(family)
+        except (msgspec.ValidationError, ValueError) as error:
+            raise RefusalError(str(error), file=path, remedy=_REMEDY) from error
+        families.append(family)
+    return tuple(sorted(families, key=lambda family: -family.priority))
+
+
+def _files_in(folder: Path) -> dict[str, Path]:
+    paths = sorted(folder.glob("[!.]*.[tT][oO][mM][lL]"))
+    return {path.stem.lower(): path for path in paths}
+
+
+def _read(name: str, path: Path) -> dict[str, Any]:
+    with refusing_os_errors(path, "read it"), path.open("rb") as file:
+        content = file.read(MAX_FILE_SIZE + 1)
+    try:
+        if len(content) > MAX_FILE_SIZE:
+            raise ValueError(f"it is over {MAX_FILE_SIZE:,} bytes")
+        table = tomllib.loads(content.decode("utf-8-sig"))
+    except ValueError as error:
+        raise RefusalError(f"cannot read it as TOML: {error}", file=path, remedy=_REMEDY) from error
+    return table | {"name": name, "file": str(path)}
+
+
+def _inherited(name: str, tables: Mapping[str, dict[str, Any]], *heirs: str) -> dict[str, Any]:
+    table = dict(tables[name])
+    if (parent := table.pop("extends", None)) is None:
+        return table
+    if not isinstance(parent, str) or parent not in tables or parent in (name, *heirs):
+        raise ValueError(f"it extends {parent!r}, which is not another family")
+    base = _inherited(parent, tables, name, *heirs)
+    merged = {key: value for key, value in base.items() if key not in _NOT_INHERITED} | table
+    for key in ("layouts", "adapters"):
+        merged[key] = _overlaid(base.get(key, {}), table.get(key, {}), 2 if key == "layouts" else 1)
+    return merged
+
+
+def _overlaid(base: Any, top: Any, depth: int) -> Any:
+    if not (depth and isinstance(base, dict) and isinstance(top, dict)):
+        return top
+    return base | {key: _overlaid(base.get(key), value, depth - 1) for key, value in top.items()}
+
+
+def _check(family: Family) -> None:
+    if NATIVE not in family.layouts or family.layouts[NATIVE].aoa:
+        raise ValueError("it needs a [layouts.native] table, without a program")
+    if not any(layout.marks for layout in family.layouts.values()):
+        raise ValueError("none of its layouts has marks, so no model would be recognised")
+    for formula in filter(None, formulas_of(family)):
+        formulas.parse(formula)
+
+
+def formulas_of(family: Family) -> Iterator[str]:
+    yield from (each.when for each in (*family.layouts.values(), *family.variants))
+    if family.config:
+        yield from (family.config.when, *family.config.derived.values())

@@ -1,0 +1,91 @@
+"""What a family file holds. docs/families.md describes each field."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+from msgspec import Struct, field
+
+from ..errors import RefusalError
+
+NATIVE = "native"
+DIFFUSERS = "diffusers"
+
+Role = Literal["denoiser", "language", "clip_l", "clip_g", "clip_h", "t5", "text", "vae", "other"]
+Patterns = tuple[str, ...]
+
+
+class _Table(Struct, frozen=True, forbid_unknown_fields=True): ...
+
+
+class Layout(_Table, frozen=True):
+    """One naming. Files are recognised in it if it has marks; without, only adapters use it."""
+
+    marks: Patterns = ()
+    lacks: Patterns = ()
+    when: str = ""
+    aoa: str = ""
+    back: str = ""
+    unused: Patterns = ()
+
+
+class Variant(_Table, frozen=True):
+    title: str
+    when: str
+
+
+class Config(_Table, frozen=True):
+    """diffusers' config.json: values that are the same throughout the family, and formulas."""
+
+    when: str = ""
+    fixed: dict[str, Any] = field(default_factory=dict)
+    derived: dict[str, str] = field(default_factory=dict)
+
+
+class Slot(_Table, frozen=True):
+    """Where an all-in-one file keeps a component."""
+
+    prefix: str
+    layout: str = NATIVE
+
+
+class Adapters(_Table, frozen=True):
+    """What tells this family's adapters from others'."""
+
+    modules: Patterns = ()
+    inputs: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    depths: dict[str, tuple[int, ...]] = field(default_factory=dict)
+
+
+class Family(_Table, frozen=True, eq=False):
+    name: str
+    file: str
+    title: str
+    role: Role
+    layouts: dict[str, Layout]
+    priority: int = 0
+    gguf_architecture: str | None = None
+    blocks: Patterns = ()
+    sensitive: Patterns = ()
+    widens: Patterns = ()
+    transposed: Patterns = ()
+    optional: dict[str, Patterns] = field(default_factory=dict)
+    variants: tuple[Variant, ...] = ()
+    bundle: dict[Role, Slot] = field(default_factory=dict)
+    config: Config | None = None
+    adapters: Adapters = Adapters()
+
+    def __repr__(self) -> str:
+        return f"Family({self.name!r})"
+
+    def layout(self, name: str) -> Layout:
+        if name not in self.layouts:
+            raise RefusalError(
+                f"{self.title} has no layout called {name}",
+                remedy=f"Its layouts are: {', '.join(self.layouts)}.",
+            )
+        return self.layouts[name]
+
+    def program(self, layout: str) -> str:
+        """AOA text from the native naming to this one. It is empty where the names are the same."""
+        return self.layout(layout).aoa

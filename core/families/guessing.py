@@ -1,0 +1,67 @@
+"""Which family an adapter was trained for, from its module names and sizes alone."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Mapping
+from functools import lru_cache
+
+from .catalog import all_families
+from .family import Family
+from .patterns import compiled, spelled_out, underscored
+
+Modules = Mapping[str, tuple[int | None, int | None]]
+"""Each module's output and input size, where the adapter shows them."""
+
+_NUMBER = re.compile(r"(?<=_)(?:[0-9]+|\$N)(?=_|$)")
+_ENOUGH = 0.75
+
+
+def guess_family(modules: Modules) -> Family | None:
+    families = likely_families(modules)
+    return families[0] if len(families) == 1 else None
+
+
+def likely_families(modules: Modules) -> tuple[Family, ...]:
+    """The families that fit best. Many adapters cannot tell Flux.1 from Chroma, for example."""
+    inputs = {underscored(name): size for name, (_, size) in modules.items()}
+    outlines = Counter(_NUMBER.sub("0", name) for name in inputs)
+    scores = {
+        family: sum(outlines[name] for name in outlines.keys() & _known_outlines(family))
+        for family in all_families()
+    }
+    best = max(scores.values())
+    if not best or best < _ENOUGH * len(inputs):
+        return ()
+    families = [family for family, score in scores.items() if score == best]
+    # A small test model has the sizes of no published one, so these only break ties.
+    for fits in (_has_published_inputs, _has_published_depth):
+        if len(families) > 1:
+            families = [family for family in families if fits(family, inputs)] or families
+    return tuple(families)
+
+
+@lru_cache(maxsize=256)
+def _known_outlines(family: Family) -> frozenset[str]:
+    return frozenset(
+        _NUMBER.sub("0", underscored(name)) for name in spelled_out(family.adapters.modules)
+    )
+
+
+def _has_published_inputs(family: Family, inputs: Mapping[str, int | None]) -> bool:
+    for pattern, published in family.adapters.inputs.items():
+        names = filter(compiled((underscored(pattern),)).fullmatch, inputs)
+        if any(inputs[name] not in (None, *published) for name in names):
+            return False
+    return True
+
+
+def _has_published_depth(family: Family, inputs: Mapping[str, int | None]) -> bool:
+    """An adapter may leave out the last blocks, so only too many blocks rule a family out."""
+    for pattern, published in family.adapters.depths.items():
+        matches = map(compiled((underscored(pattern),), "_").match, inputs)
+        numbers = {int(match[match.lastindex]) for match in matches if match and match.lastindex}
+        if numbers and max(numbers) >= max(published):
+            return False
+    return True
