@@ -1,0 +1,39 @@
+"""Tensorweld's library. Names load on first use, so that importing it costs nothing."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from .errors import CancelledError, RefusalError
+
+if TYPE_CHECKING:
+    from .api import convert, fuse, remap
+    from .engine.report import Report
+    from .engine.workers import Progress
+    from .live.state_dicts import fuse_state_dict
+
+__all__ = [
+    "CancelledError",
+    "Progress",
+    "RefusalError",
+    "Report",
+    "convert",
+    "fuse",
+    "fuse_state_dict",
+    "remap",
+]
+
+_HOMES = {
+    "api": ("convert", "fuse", "remap"),
+    "engine.report": ("Report",),
+    "engine.workers": ("Progress",),
+    "live.state_dicts": ("fuse_state_dict",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f".{module}", __name__), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

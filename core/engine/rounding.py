@@ -32,8 +32,8 @@ class Pass(NamedTuple):
 
     In units of the local grid step, each magnitude becomes round(|base + gain·Δ| + dither·u), held
     to the two neighbours of base + Δ, where u from -0.5 to 0.5 is a hash of the element's counter.
-    With no dither, and where Δ is zero, it goes to nearest. With `every` above 1 the pass is only a measurement,
-    of one chunk in `every`.
+    With no dither, and where Δ is zero, it goes to nearest. With `every` above 1 the pass is only
+    a measurement, of one chunk in `every`.
     """
 
     gain: float = 1.0

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 LAYOUTS = ("native", "diffusers")
+ROUNDINGS = ("auto", "nearest", "stochastic")
 DEFAULT_MEMORY = 600_000_000
 
 
@@ -30,6 +31,7 @@ class AoaSource:
     name: str = "program"
     reverse: bool = False
     like: Path | None = None
+    path: Path | None = None
 
 
 @dataclass(frozen=True, slots=True)

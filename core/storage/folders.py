@@ -13,6 +13,7 @@ from .safetensors_format import SUFFIXES
 
 INDEX = re.compile(r"\.index(\.\w+)?\.json$", re.IGNORECASE)
 SHARD = re.compile(r"-\d{5}-of-\d{5,6}(?=\.)")
+RANK = re.compile(r"shard-\d{5}-")
 PIPELINE = "model_index.json"
 PICKLE_SUFFIXES = (".bin", ".ckpt", ".pt", ".pth")
 LIBRARY_STEMS = ("model", "diffusion_pytorch_model", "pytorch_model", "adapter_model")

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import RefusalError
+from .checkpoint import CONFIG
 from .safetensors_format import MAX_HEADER_BYTES, read_start
 from .tensors import InputFile
 
@@ -23,6 +24,10 @@ def read_json_object(path: Path) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise RefusalError("the file does not hold a JSON object", file=path)
     return value
+
+
+def read_config(folder: Path) -> dict[str, Any] | None:
+    return read_json_object(folder / CONFIG) if (folder / CONFIG).is_file() else None
 
 
 def json_bytes(value: Mapping[str, Any]) -> bytes:

@@ -9,16 +9,20 @@ from pathlib import Path
 from ..errors import RefusalError
 from . import folders
 from .checkpoint import CONFIG, Checkpoint, WeightSet
-from .json_files import read_json_object
-from .safetensors_format import Contents, read_safetensors
+from .json_files import read_config, read_json_object
+from .parallel_shards import SHARD_NAME, open_shards
+from .pickles import is_pickle, read_pickle
+from .safetensors_format import Contents, read_safetensors, read_start
 from .tensors import InputFile, Stored
 
 
 def open_checkpoint(location: str | PathLike[str]) -> Checkpoint:
     """Open a file, a shard index, a model's folder or a diffusers pipeline's folder."""
     path = Path(location)
-    if path.name in (CONFIG, folders.PIPELINE, "adapter_config.json"):
-        path = path.parent
+    if path.name in (CONFIG, folders.PIPELINE, "adapter_config.json") or (
+        SHARD_NAME.fullmatch(path.name)
+    ):
+        path = InputFile.at(path).path.parent
     if not path.is_dir():
         folder = path.parent
         checkpoint = _open_weights(_index_of(path) or path)
@@ -26,6 +30,8 @@ def open_checkpoint(location: str | PathLike[str]) -> Checkpoint:
             return checkpoint
     elif (path / folders.PIPELINE).is_file():
         folder, checkpoint = path, _open_pipeline(path)
+    elif shards := [each for each in folders.children(path) if SHARD_NAME.fullmatch(each.name)]:
+        folder, checkpoint = path, open_shards(path, shards)
     elif weights := folders.find_weights(path):
         folder, checkpoint = path, replace(_open_weights(weights), path=path)
     else:
@@ -37,6 +43,9 @@ def open_checkpoint(location: str | PathLike[str]) -> Checkpoint:
 
 
 def read_file(path: Path) -> Contents:
+    """One weights file, whose format is told by its content."""
+    if is_pickle(read_start(path)):
+        return read_pickle(path)
     return read_safetensors(path)
 
 
@@ -57,11 +66,7 @@ def _index_of(path: Path) -> Path | None:
 def _open_weights(path: Path) -> Checkpoint:
     stem = path.name.split(".")[0]
     in_library = stem in folders.LIBRARY_STEMS
-    config = path.parent / CONFIG
-    weights = WeightSet(
-        stem=stem if in_library else None,
-        config=read_json_object(config) if in_library and config.is_file() else None,
-    )
+    weights = WeightSet(stem=stem, config=read_config(path.parent)) if in_library else WeightSet()
     if not folders.INDEX.search(path.name):
         file, tensors, metadata = read_file(path)
         return Checkpoint(path, tensors, (replace(weights, metadata=metadata),), (file,))

@@ -23,8 +23,12 @@ class Reader:
     `buffer(slot, size)` gives the slot's page-aligned bytes.
     """
 
-    def __init__(self, buffer: Callable[[str, int], np.ndarray]) -> None:
-        self._buffer = buffer
+    def __init__(
+        self,
+        buffer: Callable[[str, int], np.ndarray],
+        on_read: Callable[[int], None] = lambda _: None,
+    ) -> None:
+        self._buffer, self._on_read = buffer, on_read
         self._streams: dict[tuple[InputFile, bool], FileIO] = {}
         self._held: dict[str, tuple[InputFile, int, np.ndarray]] = {}
 
@@ -45,6 +49,7 @@ class Reader:
                 if not count:
                     raise file.changed()
                 filled += count
+        self._on_read(filled)
         self._held[slot] = (file, start, buffer[:filled])
         return buffer[offset - start : needed]
 

@@ -49,7 +49,7 @@ class FileTensor(NamedTuple):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class MemoryTensor:
-    """A torch tensor, on any device."""
+    """A torch tensor, on any device. One that is not contiguous is copied when it is read."""
 
     shape: Shape
     dtype: DType
@@ -67,7 +67,7 @@ class MemoryTensor:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class AssembledTensor:
-    """A mosaic of other stored tensors of the same type: shards, a strided view, a padded tensor."""
+    """A mosaic of stored tensors of its own type: shards, a strided view, a padded tensor."""
 
     mosaic: Mosaic
     parts: Mapping[str, Stored]

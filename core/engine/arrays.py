@@ -1,0 +1,72 @@
+"""The few operations in which numpy arrays and torch tensors differ.
+
+Stored values travel as codes: unsigned integers of the type's width, except that float32 stays
+itself. On the host they are numpy arrays, and on any other device torch tensors.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..dtypes import DType
+
+Array = Any
+
+_TURN_FROM = 1 << 18
+"""From this size on, a transposing copy is worth the wait for its kernel."""
+
+
+def code_type(dtype: DType) -> str:
+    return "float32" if dtype is DType.F32 else f"uint{max(8, dtype.bits)}"
+
+
+def on_host(array: Array) -> bool:
+    return isinstance(array, np.ndarray)
+
+
+def as_codes(data: np.ndarray, dtype: DType) -> np.ndarray:
+    return data.view(code_type(dtype))
+
+
+def tensor_codes(tensor: Any, dtype: DType) -> Array:
+    """A contiguous torch tensor's memory as flat codes."""
+    import torch
+
+    flat = tensor.view(-1).as_strided((tensor.numel(),), (1,))
+    if flat.device.type == "cpu":
+        return as_codes(flat.view(torch.uint8).numpy(), dtype)
+    # torch can do little with unsigned types wider than a byte.
+    return flat.view(getattr(torch, code_type(dtype).replace("uint", "int", dtype.bits > 8)))
+
+
+def element_strides(array: Array) -> Sequence[int]:
+    return [step // array.itemsize for step in array.strides] if on_host(array) else array.stride()
+
+
+def strided(array: Array, shape: Sequence[int], strides: Sequence[int]) -> Array:
+    """A view from the array's first element on, with strides counted in elements."""
+    if on_host(array):
+        return np.lib.stride_tricks.as_strided(array, shape, [s * array.itemsize for s in strides])
+    return array.as_strided(tuple(shape), tuple(strides))
+
+
+def assign(target: Array, values: Array) -> None:
+    if not on_host(target):
+        target.copy_(_as_tensor(values, target))
+    elif not on_host(values):
+        _as_tensor(target, values).copy_(values)
+    elif target.ndim == 2 and values.strides[0] < values.strides[1] and target.size >= _TURN_FROM:
+        from .cpu.transpose import copy_turned
+
+        copy_turned(target, values)
+    else:
+        target[...] = values
+
+
+def _as_tensor(array: Array, like: Any) -> Any:
+    import torch
+
+    return torch.from_numpy(array).view(like.dtype) if on_host(array) else array

@@ -1,0 +1,197 @@
+"""Patches at run time: from each adapter's own frame to the tensors it lands on."""
+
+from __future__ import annotations
+
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import Any, Generic, TypeVar
+from weakref import WeakValueDictionary
+
+from ..adapters.update import Update
+from ..geometry import Box, Mosaic, Piece, box_shape, flat_span, invert
+from ..plan.patches import Patch
+from ..storage import Stored
+from .arrays import Array
+from .gather import Sources, gather
+from .lane import Lane
+from .values import boxed, load_adapter_tensor, read_floats
+
+_Value = TypeVar("_Value")
+
+
+class Shared(Generic[_Value]):
+    """A value that the first lane to need it makes. It lives as long as the tiles that hold it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._value: _Value | None = None
+
+    def get(self, lane: Lane, make: Callable[[], _Value]) -> _Value:
+        with self._lock:
+            if self._value is None:
+                value = make()
+                lane.finish()
+                self._value = value
+            return self._value
+
+
+class Applied:
+    """A patch, with its place in each tensor and the earlier patches that it has to see."""
+
+    def __init__(self, patch: Patch, before: PatchedTensors) -> None:
+        self.patch, self.before = patch, before
+        shape = patch.frame.shape
+        self.matrix = (shape[0] if shape else 1, prod(shape[1:]))
+        self._update: Shared[Update] = Shared()
+
+    def placed(self, key: str) -> Mosaic:
+        """The tensor `key`, as pieces of this patch's frame."""
+        frame, tensor = self.patch.frame, self.before.tensors[key]
+        pieces = (
+            part
+            for piece in frame.pieces
+            if piece.source == key
+            for part in invert(piece, "", frame.shape, tensor.shape)
+        )
+        return Mosaic(tensor.shape, tensor.dtype, tuple(pieces))
+
+    def update(self, lane: Lane) -> Update:
+        prepare = self.patch.operation.prepare
+        return self._update.get(lane, lambda: prepare(_Context(lane, self), self.patch.frame.shape))
+
+    def sources(self, lane: Lane) -> Sources:
+        def fetch(_: Piece, box: Box) -> Array:
+            rows, columns = (slice(axis.start, axis.stop) for axis in box)
+            delta = self.update(lane).delta(_Context(lane, self), rows, columns)
+            if self.patch.strength != 1:
+                delta *= self.patch.strength
+            return delta
+
+        return Sources(lambda _: self.matrix, fetch, by_span=False)
+
+
+@dataclass(frozen=True, slots=True)
+class PatchedTensors:
+    """Some of a model's tensors, and the patches on each in stack order."""
+
+    tensors: Mapping[str, Stored]
+    patches: Mapping[str, Sequence[Applied]]
+
+    def update(self, lane: Lane, mosaic: Mosaic, span: range) -> Array:
+        """The sum of the patches over a row-major span of a mosaic of these tensors."""
+        out = None
+        for piece in mosaic.pieces if mosaic.is_run else ():
+            key, first = piece.source, piece.offset + span.start
+            for applied in self.patches.get(key, ()):
+                out = _added(
+                    lane, applied, applied.placed(key), range(first, first + len(span)), out
+                )
+        if out is None:
+            out = lane.zeros((len(span),))
+            pieces = tuple(piece for piece in mosaic.pieces if self.patches.get(piece.source))
+            sources = Sources(self._shape, lambda p, box: self._box(lane, p.source, box), False)
+            gather(mosaic._replace(pieces=pieces), span, sources, out, add=True)
+        return out
+
+    def values(self, lane: Lane, mosaic: Mosaic) -> Array:
+        """The patched values of a mosaic of these tensors, flat."""
+
+        def fetch(piece: Piece, box: Box) -> Array:
+            tensor = self.tensors[piece.source]
+            return boxed(read_floats(lane, tensor, flat_span(box, tensor.shape)), box, tensor)
+
+        span = range(mosaic.size)
+        if mosaic.is_run:
+            source, offset = mosaic.pieces[0][:2]
+            out = read_floats(lane, self.tensors[source], range(offset, offset + len(span)))
+        else:
+            out = lane.new(len(span))
+            gather(mosaic, span, Sources(self._shape, fetch, by_span=True), out)
+        if any(self.patches.get(key) for key in mosaic.sources):
+            out += self.update(lane, mosaic, span)
+        return out
+
+    def _shape(self, key: str) -> tuple[int, ...]:
+        return self.tensors[key].shape
+
+    def _box(self, lane: Lane, key: str, box: Box) -> Array:
+        out = None
+        for applied in self.patches[key]:
+            part = applied.placed(key).crop(box)
+            out = _added(lane, applied, part, range(part.size), out)
+        assert out is not None
+        return out.reshape(box_shape(box))
+
+
+def _added(lane: Lane, applied: Applied, placed: Mosaic, span: range, total: Array | None) -> Array:
+    """`total` plus one patch over a span."""
+    width = applied.matrix[1]
+    if (
+        placed.is_run
+        and (first := placed.pieces[0].offset + span.start) % width == len(span) % width == 0
+    ):
+        # Whole rows of the frame need no moving.
+        rows = range(first // width, (first + len(span)) // width)
+        delta = applied.sources(lane).fetch(placed.pieces[0], (rows, range(width))).reshape(-1)
+        if total is None:
+            return delta
+        total += delta
+        return total
+    total = lane.zeros((len(span),)) if total is None else total
+    gather(placed, span, applied.sources(lane), total, add=True)
+    return total
+
+
+class PatchIndex:
+    """Hands out each patch's one `Applied`, and lets it go when no tile needs it any more."""
+
+    def __init__(self, tensors: Mapping[str, Stored], patches: Sequence[Patch]) -> None:
+        self.tensors, self._patches = tensors, patches
+        self._positions: dict[str, list[int]] = defaultdict(list)
+        for position, patch in enumerate(patches):
+            for key in patch.frame.sources:
+                self._positions[key].append(position)
+        self._alive: WeakValueDictionary[int, Applied] = WeakValueDictionary()
+
+    def touches(self, mosaic: Mosaic) -> bool:
+        return any(piece.source in self._positions for piece in mosaic.pieces)
+
+    def on(self, keys: Sequence[str], before: int | None = None) -> PatchedTensors:
+        limit = len(self._patches) if before is None else before
+        patches = {
+            key: [self._applied(at) for at in self._positions.get(key, ()) if at < limit]
+            for key in keys
+        }
+        return PatchedTensors(self.tensors, patches)
+
+    def _applied(self, position: int) -> Applied:
+        if (applied := self._alive.get(position)) is None:
+            patch = self._patches[position]
+            read = patch.frame.sources if patch.operation.reads_weight else ()
+            applied = self._alive[position] = Applied(patch, self.on(read, position))
+        return applied
+
+
+class _Context:
+    """`adapters.update.Context` on a lane."""
+
+    def __init__(self, lane: Lane, applied: Applied) -> None:
+        self._lane, self._applied = lane, applied
+        self.xp = lane.xp
+
+    def load(self, key: str, tensor: Stored, rows: slice | None = None) -> Array:
+        return load_adapter_tensor(self._lane, key, tensor, rows)
+
+    def asarray(self, values: Any) -> Array:
+        return self._lane.asarray(values)
+
+    def matmul(self, left: Array, right: Array) -> Array:
+        return self._lane.matmul(left, right)
+
+    def weight(self, rows: slice, columns: slice) -> Array:
+        frame = self._applied.patch.frame.reshape(self._applied.matrix)
+        part = frame.crop((range(rows.start, rows.stop), range(columns.start, columns.stop)))
+        return self._applied.before.values(self._lane, part).reshape(part.shape)

@@ -1,0 +1,111 @@
+"""The output's names and layout: a family's conversion, then the user's AOA program."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import msgspec
+
+from .. import aoa
+from ..errors import RefusalError, refusing_os_errors
+from ..families import Model, convert
+from ..geometry import Mosaic, Shape
+from ..storage import Checkpoint, InputFile, WeightSet
+from ..storage.checkpoint import CONFIG
+from ..storage.parallel_shards import shard_count
+from .recipe import AoaSource, Recipe
+
+RECORDED_SHAPES = "tensorweld.aoa_shapes"
+MAX_PROGRAM_BYTES = 64_000_000
+
+
+@dataclass(frozen=True, slots=True)
+class Mapped:
+    tensors: Mapping[str, Mosaic]
+    sets: tuple[WeightSet, ...]
+    side_files: Mapping[str, Path]
+    dropped: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    remap: aoa.Remap | None = None
+
+
+def read_program(path: Path, *, reverse: bool = False, like: Path | None = None) -> AoaSource:
+    if InputFile.at(path).size > MAX_PROGRAM_BYTES:
+        raise RefusalError(
+            f"the program is over the limit of {MAX_PROGRAM_BYTES:,} bytes", file=path
+        )
+    try:
+        with refusing_os_errors(path, "read it"):
+            return AoaSource(path.read_text("utf-8-sig"), path.name, reverse, like, path)
+    except UnicodeDecodeError:
+        raise RefusalError(
+            "this is not UTF-8 text", file=path, remedy="Save it as UTF-8."
+        ) from None
+
+
+def map_tensors(model: Model, recipe: Recipe, like: Checkpoint | None) -> Mapped:
+    checkpoint = model.checkpoint
+    whole = {key: Mosaic.whole(key, t.shape, t.dtype) for key, t in checkpoint.tensors.items()}
+    mapped = Mapped(whole, checkpoint.sets, checkpoint.side_files)
+    if recipe.layout:
+        mapped = _converted(mapped, model, recipe.layout)
+    if recipe.aoa:
+        degree = recipe.sharding.count if recipe.sharding else 1
+        mapped = _remapped(mapped, checkpoint, recipe.aoa, like, degree)
+    return mapped
+
+
+def _converted(mapped: Mapped, model: Model, layout: str) -> Mapped:
+    converted = convert(model, layout)
+    if converted.tensors == mapped.tensors:
+        return mapped
+    stem = "diffusion_pytorch_model" if model.components[0].role in ("denoiser", "vae") else "model"
+    old = model.checkpoint.set_of(next(iter(model.components[0].keys))) or mapped.sets[0]
+    # The source's config describes the source's layout.
+    sides = {name: path for name, path in mapped.side_files.items() if name != CONFIG}
+    weights = replace(old, folder="", stem=stem, config=converted.config)
+    return Mapped(
+        converted.tensors,
+        (weights,),
+        {} if old.folder else sides,
+        converted.dropped,
+        converted.notes,
+    )
+
+
+def _remapped(
+    mapped: Mapped, checkpoint: Checkpoint, source: AoaSource, like: Checkpoint | None, degree: int
+) -> Mapped:
+    def source_degree(key: str, axis: int) -> int:
+        return shard_count(checkpoint.tensors[key], axis) if key in checkpoint.tensors else 1
+
+    recorded = None
+    with suppress(KeyError, msgspec.DecodeError):
+        recorded = msgspec.json.decode(checkpoint.metadata[RECORDED_SHAPES], type=dict[str, Shape])
+    remap = aoa.evaluate(
+        aoa.parse(source.text, source.name),
+        mapped.tensors,
+        reverse=source.reverse,
+        like=like.tensors if like else None,
+        recorded_shapes=recorded,
+        source_degree=source_degree,
+        destination_degree=degree,
+    )
+    if not remap.tensors:
+        raise RefusalError("the program leaves no tensors", file=source.name)
+    record = {RECORDED_SHAPES: msgspec.json.encode(remap.shapes_to_record).decode()}
+    sets = []
+    for weights in mapped.sets:
+        metadata = {k: v for k, v in weights.metadata.items() if k != RECORDED_SHAPES}
+        sets.append(
+            replace(weights, metadata=metadata | (record if remap.shapes_to_record else {}))
+        )
+    notes = list(mapped.notes)
+    if remap.idle_lines:
+        lines = ", ".join(map(str, remap.idle_lines[:20]))
+        notes.append(f"Lines of {source.name} that matched no tensor: {lines}.")
+    dropped = (*mapped.dropped, *remap.dropped)
+    return Mapped(remap.tensors, tuple(sets), mapped.side_files, dropped, tuple(notes), remap)

@@ -1,0 +1,84 @@
+"""Everything a job will do, worked out from headers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from ..errors import RefusalError
+from ..families import Model
+from ..geometry import Mosaic
+from ..storage.staging import Destination
+from .match import Match
+from .patches import Patch
+from .recipe import LoraEntry, Recipe
+
+if TYPE_CHECKING:
+    from ..aoa import Remap
+
+
+class OutputFile(NamedTuple):
+    """A header, and then these tensors back to back. `name` is "" when the output is one file."""
+
+    name: str
+    header: bytes
+    tensors: Mapping[str, Mosaic]
+
+    @property
+    def size(self) -> int:
+        data = sum(mosaic.dtype.nbytes(mosaic.size) for mosaic in self.tensors.values())
+        return len(self.header) + data
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """`tensors` are the outputs, as mosaics of `model`'s tensors with `patches` applied.
+
+    `model` includes any tensor that the LoRAs add or widen. `stack` holds the enabled LoRAs, and
+    `remap` what the recipe's AOA program did.
+    """
+
+    recipe: Recipe
+    model: Model
+    stack: tuple[tuple[LoraEntry, Match], ...]
+    patches: tuple[Patch, ...]
+    tensors: Mapping[str, Mosaic]
+    remap: Remap | None
+    dropped: tuple[str, ...]
+    notes: tuple[str, ...]
+    files: tuple[OutputFile, ...]
+    side_files: Mapping[str, Path | bytes]
+    inputs: tuple[Path, ...]
+
+    @cached_property
+    def size(self) -> int:
+        sides = (
+            len(c) if isinstance(c, bytes) else c.stat().st_size for c in self.side_files.values()
+        )
+        return sum(file.size for file in self.files) + sum(sides)
+
+    @property
+    def destination(self) -> Destination:
+        """Its `check()` refuses whatever would stop the output being written."""
+        if self.recipe.output is None:
+            raise RefusalError("the job has no output", remedy="Choose where to write it.")
+        names = [*(file.name for file in self.files), *self.side_files]
+        return Destination(
+            self.recipe.output,
+            self.size,
+            self.inputs,
+            self.recipe.force,
+            names if names[0] else None,
+        )
+
+    def changed_by(self, lora: int | None = None) -> list[str]:
+        """The outputs that one LoRA of the stack changes, or that any does."""
+        keys = {k for p in self.patches if lora in (None, p.lora) for k in p.frame.sources}
+        if not keys:
+            return []
+        return [
+            name for name, mosaic in self.tensors.items() if not keys.isdisjoint(mosaic.sources)
+        ]

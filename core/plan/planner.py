@@ -1,0 +1,126 @@
+"""From a recipe to a plan, finding every fault of name or shape on the way."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from math import isfinite
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from ..adapters import Adapter, is_adapter, open_adapter
+from ..errors import RefusalError
+from ..families import Model
+from ..storage import Checkpoint, WeightSet, open_checkpoint
+from .casting import DTYPES, FLOAT_TYPES, cast
+from .mapping import map_tensors
+from .match import Match, match_adapter
+from .outputs import lay_out
+from .patches import attach
+from .plan import Plan
+from .recipe import LAYOUTS, ROUNDINGS, LoraEntry, Recipe
+
+_STALE_HASHES = ("modelspec.hash_sha256", "sshs_model_hash", "sshs_legacy_hash")
+
+
+Lora = str | PathLike[str] | Mapping[str, Any]
+LoraSource = Lora | tuple[Lora, float | Mapping[str, float]]
+"""A path or state dict, alone or with a strength. Strengths by component name "*" for the rest."""
+
+
+def open_stack(
+    loras: Iterable[LoraSource], *, skip_absent: bool = False, skip_unmatched: bool = False
+) -> list[tuple[LoraEntry, Adapter]]:
+    if isinstance(loras, str | PathLike | Mapping):
+        raise TypeError("LoRAs are given as a list: [(lora, strength), ...]")
+    stack = []
+    for number, given in enumerate(loras, 1):
+        source, strength = given if isinstance(given, tuple | list) else (given, 1.0)
+        strengths = dict(strength) if isinstance(strength, Mapping) else {"*": strength}
+        entry = LoraEntry(
+            Path(f"LoRA {number}" if isinstance(source, Mapping) else source),
+            float(strengths.pop("*", 1.0)),
+            skip_absent=skip_absent,
+            skip_unmatched=skip_unmatched,
+            component_strengths=strengths,
+        )
+        stack.append((entry, open_adapter(source)))
+    return stack
+
+
+def plan_recipe(recipe: Recipe, model: Model, stack: Sequence[tuple[LoraEntry, Adapter]]) -> Plan:
+    """Plan a recipe with `stack` as its LoRAs."""
+    if stack and model.checkpoint.path and is_adapter(model.checkpoint):
+        remedy = "Give the base model first, and this file as a LoRA."
+        raise RefusalError("this is a LoRA, not a model", file=model.checkpoint.path, remedy=remedy)
+    recipe = replace(recipe, loras=tuple(entry for entry, _ in stack))
+    return make_plan(recipe, model, [match_adapter(model, adapter) for _, adapter in stack])
+
+
+def make_plan(recipe: Recipe, model: Model, matches: Sequence[Match]) -> Plan:
+    """Plan from files already open. `matches` are those of the enabled LoRAs, in order."""
+    check_options(recipe)
+    stack = tuple(zip((entry for entry in recipe.loras if entry.enabled), matches, strict=True))
+    attached = attach(model, stack)
+    like = open_checkpoint(recipe.aoa.like) if recipe.aoa and recipe.aoa.like else None
+    mapped = map_tensors(attached.model, recipe, like)
+    tensors = cast(mapped.tensors, recipe)
+    sets = [_updated(weights, recipe) for weights in mapped.sets]
+    files, side_files = lay_out(recipe, tensors, sets, mapped.side_files)
+
+    inputs = [model.checkpoint, *(match.adapter.checkpoint for match in matches)]
+    paths = [path for each in (*inputs, like) if each for path in _paths(each)]
+    paths += [entry.path for entry in recipe.loras]
+    if recipe.aoa and recipe.aoa.path:
+        paths.append(recipe.aoa.path)
+    warnings = (f"{m.adapter.name}: {warning}" for m in matches for warning in m.warnings)
+    return Plan(
+        recipe=recipe,
+        model=attached.model,
+        stack=stack,
+        patches=attached.patches,
+        tensors=tensors,
+        remap=mapped.remap,
+        dropped=mapped.dropped,
+        notes=(*warnings, *attached.notes, *mapped.notes),
+        files=tuple(files),
+        side_files=side_files,
+        inputs=tuple(paths),
+    )
+
+
+def check_options(recipe: Recipe) -> None:
+    _check_choice("dtype", recipe.dtype, DTYPES)
+    _check_choice("rounding", recipe.rounding, ROUNDINGS)
+    if recipe.layout is not None:
+        _check_choice("layout", recipe.layout, LAYOUTS)
+    for entry in recipe.loras:
+        for strength in (entry.strength, *entry.component_strengths.values()):
+            if not isfinite(strength):
+                raise RefusalError(
+                    f"the strength must be a number, not {strength}", file=entry.path
+                )
+
+
+def _check_choice(option: str, value: str, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise RefusalError(
+            f"there is no {option} {value!r}", remedy=f"Choose from {', '.join(choices)}."
+        )
+
+
+def _updated(weights: WeightSet, recipe: Recipe) -> WeightSet:
+    metadata = {key: text for key, text in weights.metadata.items() if key not in _STALE_HASHES}
+    config, dtype = weights.config, FLOAT_TYPES.get(recipe.dtype)
+    # transformers computes in the type that its config names, which fp8 cannot be.
+    if config is not None and dtype is not None and dtype.bits >= 16:
+        config = {
+            k: dtype.torch_name if k in ("dtype", "torch_dtype") else v for k, v in config.items()
+        }
+    return replace(weights, metadata=metadata, config=config)
+
+
+def _paths(checkpoint: Checkpoint) -> Iterator[Path]:
+    yield from (file.path for file in checkpoint.files)
+    yield from checkpoint.side_files.values()

@@ -1,0 +1,161 @@
+"""torch's .ckpt, .pt, .pth and .bin files, through its reader that runs no code."""
+
+from __future__ import annotations
+
+import pickletools
+import struct
+import warnings
+import zipfile
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import IO, Any
+
+from ..dtypes import BY_TORCH_NAME
+from ..errors import RefusalError, refusing_os_errors
+from ..geometry import Mosaic, Piece, Run
+from .safetensors_format import MAX_HEADER_BYTES, Contents
+from .tensors import AssembledTensor, FileTensor, InputFile, MemoryTensor, Stored
+
+_ZIP = b"PK\x03\x04"
+_OLD_FORMAT = b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
+_WRAPPERS = ("state_dict", "model_state_dict", "module", "model")
+
+
+class _Ignored:
+    """Stands in for a trainer's object, and does nothing."""
+
+    def __init__(self, *_: object) -> None: ...
+
+    def __setstate__(self, _: object) -> None: ...
+
+
+class _IgnoredDict:
+    """Stands in for a trainer's mapping. The reader only fills plain dictionaries."""
+
+    def __new__(cls, *_: object) -> Any:
+        return OrderedDict()
+
+
+def is_pickle(start: bytes) -> bool:
+    return start.startswith((_ZIP, _OLD_FORMAT)) and start[8:10] != b'{"'
+
+
+def read_pickle(path: Path) -> Contents:
+    """Zip-based files are read by offset. The older format has to be loaded whole."""
+    file = InputFile.at(path)
+    with refusing_os_errors(path, "read it"), path.open("rb") as stream:
+        try:
+            classes, records = _survey(stream)
+            tensors = _by_offset(file, _load(path, classes, "meta"), records) if records else None
+            if tensors is None:
+                loaded = _load(path, classes, "cpu").items()
+                tensors = {key: MemoryTensor.of(key, tensor) for key, tensor in loaded}
+        except RefusalError as refusal:
+            raise RefusalError(refusal.problem, file=path, remedy=refusal.remedy) from None
+        except Exception as error:  # a damaged pickle can make the reader raise anything
+            raise RefusalError(
+                f"this torch file is damaged, or holds more than plain data ({_reason(error)})",
+                file=path,
+                remedy="Download it again, or look for a .safetensors version.",
+            ) from None
+    return Contents(file, tensors, {})
+
+
+def _reason(error: Exception) -> str:
+    # torch wraps the cause in advice to switch its protection off.
+    cause = error.__context__ if "weights_only" in str(error) and error.__context__ else error
+    return (str(cause).strip().splitlines() or [type(cause).__name__])[0][:200]
+
+
+def _survey(stream: IO[bytes]) -> tuple[set[str], dict[int, int]]:
+    """The classes that the pickle names, and the size of the data at each offset."""
+    is_zip = stream.read(4) == _ZIP
+    stream.seek(0)
+    if not is_zip:
+        # The model is the fourth pickle, after a magic number, a version and system details.
+        return {name for _ in range(4) for name in _named_classes(stream)}, {}
+    with zipfile.ZipFile(stream) as archive:
+        entries = archive.infolist()
+        pickle = next((each for each in entries if each.filename.endswith("/data.pkl")), None)
+        if pickle is None:
+            raise RefusalError("this is a zip archive, not a model", remedy="Unpack it first.")
+        if pickle.file_size > MAX_HEADER_BYTES:
+            raise RefusalError(f"its description is over the limit of {MAX_HEADER_BYTES:,} bytes")
+        if (
+            sum(each.file_size for each in entries)
+            > 8 * sum(e.compress_size for e in entries) + 2**26
+        ):
+            raise RefusalError("it would unpack to over eight times its size, which no model does")
+        with archive.open(pickle) as content:
+            classes = set(_named_classes(content))
+        order = next((each for each in entries if each.filename.endswith("/byteorder")), None)
+        if order and archive.read(order) != b"little":
+            return classes, {}
+    records = {}
+    for entry in entries:
+        if entry.compress_type == zipfile.ZIP_STORED:
+            stream.seek(entry.header_offset + 26)
+            start = entry.header_offset + 30 + sum(struct.unpack("<HH", stream.read(4)))
+            records[start] = entry.file_size
+    return classes, records
+
+
+def _named_classes(stream: IO[bytes]) -> Iterator[str]:
+    for opcode, argument, _ in pickletools.genops(stream):
+        if opcode.name == "GLOBAL":
+            yield str(argument).replace("__builtin__", "builtins").replace(" ", ".")
+
+
+def _load(path: Path, classes: set[str], device: str) -> dict[str, Any]:
+    import torch
+
+    # The reader prefers its own list of tensor classes to these stand-ins.
+    ignored: Any = [(_IgnoredDict if n.lower().endswith("dict") else _Ignored, n) for n in classes]
+    with torch.serialization.safe_globals(ignored), warnings.catch_warnings(action="ignore"):
+        loaded = torch.load(path, map_location=device, weights_only=True)
+    while isinstance(loaded, Mapping):
+        inner = next((loaded[k] for k in _WRAPPERS if isinstance(loaded.get(k), Mapping)), None)
+        if inner is None or inner is loaded:
+            break
+        loaded = inner
+
+    def flattened(values: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+        for key, value in values.items():
+            if isinstance(value, torch.Tensor):
+                yield f"{prefix}{key}", value
+            elif isinstance(value, Mapping):
+                yield from flattened(value, f"{prefix}{key}.")
+
+    tensors = dict(flattened(loaded, "")) if isinstance(loaded, Mapping) else {}
+    if not tensors:
+        raise RefusalError(
+            "this torch file holds no dictionary of tensors",
+            remedy="Save the model's state_dict(), not the model itself.",
+        )
+    return tensors
+
+
+def _by_offset(
+    file: InputFile, tensors: Mapping[str, Any], records: Mapping[int, int]
+) -> dict[str, Stored] | None:
+    """None if the archive was packed again, so that the data is not where torch put it."""
+    found: dict[str, Stored] = {}
+    for key, tensor in tensors.items():
+        storage, shape = tensor.untyped_storage(), tuple(tensor.shape)
+        dtype = BY_TORCH_NAME[str(tensor.dtype).removeprefix("torch.")]
+        start = getattr(storage, "_checkpoint_offset", None)
+        if start is None or records.get(start) != storage.nbytes():
+            return None
+        first, strides = tensor.storage_offset(), tensor.stride()
+        if tensor.is_contiguous():
+            found[key] = FileTensor(shape, dtype, file, start + dtype.nbytes(first))
+            continue
+        order = sorted(range(len(shape)), key=lambda axis: -strides[axis])
+        if not tensor.permute(order).is_contiguous():
+            return None
+        whole = FileTensor(tuple(shape[a] for a in order), dtype, file, start + dtype.nbytes(first))
+        runs = tuple(Run(a, 1, shape[a], strides[a]) for a in range(len(shape)) if shape[a] > 1)
+        mosaic = Mosaic(shape, dtype, (Piece("", 0, (0,) * len(shape), runs),))
+        found[key] = AssembledTensor(mosaic, {"": whole})
+    return found

@@ -1,0 +1,89 @@
+"""Writing a file of known size from several threads, at final offsets."""
+
+from __future__ import annotations
+
+import errno
+import os
+import threading
+from io import FileIO
+from pathlib import Path
+
+import numpy as np
+
+from .direct import PAGE, open_direct
+
+
+def preallocate(path: Path, size: int) -> None:
+    """Create the file with its space claimed, so that a full disk shows before any work."""
+    with FileIO(path, "x") as stream:
+        if size and hasattr(os, "posix_fallocate"):
+            try:
+                os.posix_fallocate(stream.fileno(), 0, size)
+            except OSError as error:
+                if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL):
+                    raise
+        stream.truncate(size)
+
+
+class FileWriter:
+    """Fills a preallocated file.
+
+    Tensors lie back to back, so stretches rarely end on a page. Of two stretches that share a page,
+    the first to finish leaves its part here and the second writes the page.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._lock = threading.Lock()
+        self._fragments: dict[int, bytes] = {}
+        self._idle: list[FileIO] = []
+
+    def write(self, position: int, size: int, buffer: np.ndarray) -> None:
+        """Write `size` bytes that lie in a page-aligned buffer from `position % PAGE` on.
+
+        The buffer must reach to the end of their last page.
+        """
+        origin = position - position % PAGE
+        start, stop = position - origin, position - origin + size
+        with self._lock:
+            if size < 2 * PAGE:
+                self._fragments[position] = buffer[start:stop].tobytes()
+                return
+            if start and len(self._fragments.get(origin, b"")) == start:
+                buffer[:start] = np.frombuffer(self._fragments.pop(origin), np.uint8)
+                start = 0
+            elif start:
+                self._fragments[position] = buffer[start:PAGE].tobytes()
+                start = PAGE
+            tail = stop % PAGE
+            if tail and len(self._fragments.get(origin + stop, b"")) == PAGE - tail:
+                after = self._fragments.pop(origin + stop)
+                buffer[stop : stop + len(after)] = np.frombuffer(after, np.uint8)
+                stop += len(after)
+            elif tail:
+                self._fragments[origin + stop - tail] = buffer[stop - tail : stop].tobytes()
+                stop -= tail
+            stream = self._idle.pop() if self._idle else open_direct(self._path, "r+")
+        try:
+            _write_all(stream, origin + start, buffer[start:stop].data)
+        finally:
+            self._idle.append(stream)
+
+    def finish(self, header: bytes = b"") -> None:
+        """Write what is left, and sync."""
+        self.close()
+        with FileIO(self._path, "r+") as stream:
+            for position, data in [*self._fragments.items(), (0, header)]:
+                _write_all(stream, position, memoryview(data))
+            os.fsync(stream.fileno())
+        self._fragments.clear()
+
+    def close(self) -> None:
+        while self._idle:
+            self._idle.pop().close()
+
+
+def _write_all(stream: FileIO, position: int, data: memoryview) -> None:
+    stream.seek(position)
+    while data:
+        data = data[stream.write(data) :]
