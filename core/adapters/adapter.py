@@ -1,0 +1,179 @@
+"""An adapter opened from its header: tensors grouped into layers, and what to say about them."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from os import PathLike
+from typing import Any
+
+from ..errors import RefusalError
+from ..storage import Checkpoint, open_checkpoint
+from ..storage.small_values import read_small
+from . import details, kinds
+from .dialects import address_of, name_dialect
+from .layer import Layer, Tensor
+from .peft_config import CONFIG_FILE, PeftConfigs, has_peft_names
+from .slots import NUMBERS, PLAIN, split_key
+
+_BUNDLE = "bundle_emb."
+_DIALECT_SAMPLES = 64
+# A model may have modules called "up", "down" or "b1", and parameters called "alpha".
+_NO_PROOF = PLAIN | {None, "alpha", "magnitude", "rescale", "a2", "b1", "b2", "bm"}
+_OTHER_KINDS = ("lora_", "hada_", "lokr_", "oft_", "vera_lambda", "prompt_embeddings")
+
+
+@dataclass(frozen=True, eq=False)
+class Adapter:
+    """`obstacle` is why none of it can be fused, with a remedy. `embeddings` are the names of
+    prompt embeddings bundled in the file, which are not layers."""
+
+    checkpoint: Checkpoint
+    layers: tuple[Layer, ...]
+    config: Mapping[str, Any]
+    embeddings: tuple[str, ...]
+    obstacle: tuple[str, str] | None
+
+    @property
+    def name(self) -> str:
+        path = self.checkpoint.path
+        if path is None:
+            return self.checkpoint.name
+        if path.name.startswith("adapter_model."):
+            return path.absolute().parent.name
+        return path.absolute().name if path.is_dir() else path.stem
+
+    @cached_property
+    def dialect(self) -> str:
+        keys = list(self.checkpoint.tensors)
+        return name_dialect(keys[:: len(keys) // _DIALECT_SAMPLES + 1], self.checkpoint.metadata)
+
+    @cached_property
+    def kinds(self) -> tuple[str, ...]:
+        """Their titles, the commonest first."""
+        return _commonest_first(title for layer in self.layers for title in kinds.titles(layer))
+
+    @cached_property
+    def ranks(self) -> tuple[int, ...]:
+        """In rising order."""
+        return tuple(sorted({rank for layer in self.layers if (rank := kinds.size(layer).rank)}))
+
+    @cached_property
+    def components(self) -> tuple[str, ...]:
+        """The roles that the layers' names point to, the commonest first."""
+        language = self.dialect == "peft" and "LM" in str(self.config.get("task_type"))
+        unnamed = "language" if language else "other"
+        return _commonest_first(layer.address.role or unnamed for layer in self.layers)
+
+    @cached_property
+    def trigger_words(self) -> tuple[str, ...]:
+        return details.trigger_words(self.checkpoint.metadata)
+
+    @cached_property
+    def training(self) -> Mapping[str, str]:
+        return details.training_details(self.checkpoint.metadata, self.config)
+
+
+def open_adapter(source: str | PathLike[str] | Mapping[str, Any]) -> Adapter:
+    """Open a file, a peft folder or a state dict."""
+    if isinstance(source, Mapping):
+        return adapter_from(Checkpoint.from_state_dict(source))
+    return adapter_from(open_checkpoint(source))
+
+
+def is_adapter(checkpoint: Checkpoint) -> bool:
+    """Whether it holds changes to a model, of a known kind or not, and is not itself a model."""
+    if checkpoint.sets[0].stem == "adapter_model":
+        return True
+    changes = others = 0
+    for key in checkpoint.tensors:
+        module, slot = split_key(key)
+        if slot in ("lora_up", "lora_down"):
+            changes += "lora" in key
+        elif slot not in _NO_PROOF or (slot is None and any(s in key for s in _OTHER_KINDS)):
+            changes += slot != "base_weight"
+        elif slot == "weight" and not module.startswith(("lora_", "lycoris_", "base_model.")):
+            others += 1
+    # Some models have low-rank layers of their own. Flux Control LoRAs replace 152 norms.
+    return changes > others or (changes > 0 and has_peft_names(checkpoint))
+
+
+def adapter_from(checkpoint: Checkpoint) -> Adapter:
+    if not checkpoint.tensors or not is_adapter(checkpoint):
+        raise RefusalError(
+            f"this is not a LoRA: its {len(checkpoint.tensors):,} tensors are not named like an "
+            "adapter's",
+            file=checkpoint.path,
+            remedy="If it is a checkpoint, use it as the model.",
+        )
+    configs = PeftConfigs(checkpoint)
+    layers = _layers(checkpoint, configs)
+    bundled = (key for key in checkpoint.tensors if key.startswith(_BUNDLE))
+    names = (key.removeprefix(_BUNDLE).split(".string_to_")[0].rsplit(".", 1)[0] for key in bundled)
+    every = configs.by_folder.values()
+    obstacle = next(filter(None, (config.obstacle() for config in every)), None)
+    if not every and checkpoint.sets[0].stem == "adapter_model" and has_peft_names(checkpoint):
+        obstacle = (
+            f"its {CONFIG_FILE} is missing, so its scale is unknown",
+            "Put that file beside it.",
+        )
+    fields = next((config.fields for config in every), {})
+    return Adapter(checkpoint, layers, fields, tuple(dict.fromkeys(names)), obstacle)
+
+
+def _layers(checkpoint: Checkpoint, configs: PeftConfigs) -> tuple[Layer, ...]:
+    modules: dict[str, dict[str, Tensor]] = {}
+    strangers: dict[str, list[str]] = {}
+    unknown: list[tuple[str, str | None, Tensor]] = []
+    for key, stored in checkpoint.tensors.items():
+        if key.startswith(_BUNDLE):
+            continue
+        module, slot = split_key(key)
+        if slot is None or slot in PLAIN:
+            unknown.append((module, slot, Tensor(key, stored)))
+        elif modules.setdefault(module, {}).setdefault(slot, Tensor(key, stored)).key != key:
+            strangers.setdefault(module, []).append(key)
+    adapted = set(modules)
+    for module, slot, tensor in unknown:
+        # What lies under an adapted layer belongs to its kind, and may change what the rest means.
+        owner = None if slot and module in adapted else _owner(module, adapted)
+        if owner is None:
+            owner = module
+            tensors = modules.setdefault(module, {})
+            if tensors.setdefault(slot or "parameter", tensor) is tensor:
+                continue
+        strangers.setdefault(owner, []).append(tensor.key)
+
+    small = {
+        tensors[slot].key: tensors[slot].stored
+        for tensors in modules.values()
+        for slot in NUMBERS.intersection(tensors)
+        if tensors[slot].size == 1
+    }
+    values = read_small(small)
+    arguments = details.network_arguments(checkpoint.metadata)
+    layers = []
+    for name, tensors in modules.items():
+        numbers = {
+            slot: float(values[tensors.pop(slot).key][0])
+            for slot in NUMBERS.intersection(tensors)
+            if tensors[slot].key in values
+        }
+        address = address_of(name)
+        config = configs.for_layer(name, address)
+        extra = tuple(strangers.get(name, ()))
+        layers.append(Layer(name, address, tensors, numbers, config, arguments, extra))
+    return tuple(layers)
+
+
+def _owner(name: str, adapted: set[str]) -> str | None:
+    while name := name.rpartition(".")[0]:
+        if name in adapted:
+            return name
+    return None
+
+
+def _commonest_first(items: Iterable[str]) -> tuple[str, ...]:
+    return tuple(item for item, _ in Counter(items).most_common())

@@ -1,0 +1,57 @@
+"""The end of a tensor's name, which says what part it plays in its layer."""
+
+from __future__ import annotations
+
+NUMBERS = frozenset({"alpha", "on_input", "scaled_oft"})
+"""Slots of one number, read when the adapter opens."""
+PLAIN = frozenset({"weight", "bias", "scale"})
+"""Slots that a model's own tensors have too."""
+
+_NAMED_AS_THEY_ARE = """
+    alpha on_input scaled_oft reshape_weight dora_scale diff diff_b diff_m w_norm b_norm set_weight
+    hada_w1_a hada_w1_b hada_w2_a hada_w2_b hada_t1 hada_t2
+    lokr_w1 lokr_w1_a lokr_w1_b lokr_w2 lokr_w2_a lokr_w2_b lokr_t2
+    oft_blocks rescale boft_R boft_s ia3_l lora_embedding_A lora_embedding_B weight bias scale
+"""
+_DOWN = ("lora_down", "lora_A", "lora.down", "lora_linear_layer.down", "lora.A", "down")
+_UP = ("lora_up", "lora_B", "lora.up", "lora_linear_layer.up", "lora.B", "up")
+
+_ENDINGS = {
+    **{slot: slot for slot in _NAMED_AS_THEY_ARE.split()},
+    **{f"{name}.weight": "lora_down" for name in _DOWN},
+    **{f"{name}.weight": "lora_up" for name in _UP},
+    **{f"{name}.weight": name for name in ("lora_mid", "oft_R", "a1", "a2", "b1", "b2", "bm")},
+    "lora_A": "lora_down",
+    "lora_B": "lora_up",
+    "lora_B.bias": "lora_bias",
+    "lora_up.bias": "lora_bias",
+    "lora_magnitude_vector": "magnitude",
+    "lora_magnitude_vector.weight": "magnitude",
+    "magnitude": "magnitude",
+    "oft_R.scaled_oft": "scaled_oft",
+    "base_layer.weight": "base_weight",
+    "base_layer.bias": "bias",
+    "modules_to_save.weight": "weight",
+    "modules_to_save.bias": "bias",
+    "token_adapter.base_layer.weight": "base_weight",
+    "token_adapter.trainable_tokens_delta": "token_rows",
+    "trainable_tokens_delta": "token_rows",
+}
+_LONGEST = max(ending.count(".") for ending in _ENDINGS) + 1
+_PEFT_ADAPTER_NAMES = (".default", ".default_0")
+
+
+def split_key(key: str) -> tuple[str, str | None]:
+    """The module and the slot. A key with no known ending has no slot."""
+    if ".default" in key:
+        for name in _PEFT_ADAPTER_NAMES:
+            key = key.removesuffix(name).replace(f"{name}.", ".")
+    found: tuple[str, str | None] = key, None
+    dot = len(key)
+    for _ in range(_LONGEST):
+        dot = key.rfind(".", 0, dot)
+        if dot <= 0:
+            break
+        if slot := _ENDINGS.get(key[dot + 1 :]):
+            found = key[:dot], slot
+    return found

@@ -1,0 +1,181 @@
+"""Matching an adapter's layers to a model, from headers alone and at no particular strength."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from ..adapters import COMPONENT_TITLES, Adapter, Layer, kinds
+from ..adapters.kinds import Change, MisfitError, UnusableError
+from ..errors import RefusalError
+from ..families import Model, guess_family
+from ..geometry import Box, Mosaic, Shape, whole_box
+from . import match_faults as faults
+from .match_faults import Group, Unplaced
+from .match_places import Place, components_for, find_places, role_of
+from .match_vocabulary import Vocabulary, find_vocabulary
+from .match_warnings import warnings_for
+from .recipe import LoraEntry
+
+
+class Placement(NamedTuple):
+    """A layer's change to the parameter `view`. `frame` holds while no tensor grows."""
+
+    name: str
+    role: str
+    change: Change
+    view: Mosaic
+    frame: Mosaic
+
+    @property
+    def box(self) -> Box:
+        return self.change.box or whole_box(self.view.shape)
+
+
+@dataclass(frozen=True, eq=False)
+class Match:
+    """`family_title` is the family that the adapter looks made for, and `wrong_family` says so if
+    that rules the model out. `grown` has the shapes that the adapter needs tensors to grow to."""
+
+    adapter: Adapter
+    placements: tuple[Placement, ...]
+    unplaced: tuple[Unplaced, ...]
+    warnings: tuple[str, ...]
+    family_title: str | None
+    wrong_family: str | None
+    grown: Mapping[str, Shape]
+    vocabulary: Vocabulary | None
+
+    @property
+    def layer_count(self) -> int:
+        return len(self.adapter.layers)
+
+    @property
+    def placed_count(self) -> int:
+        return self.layer_count - len(self.unplaced)
+
+    @cached_property
+    def touched(self) -> frozenset[str]:
+        return frozenset(piece.source for each in self.placements for piece in each.frame.pieces)
+
+    @cached_property
+    def groups(self) -> tuple[Group, ...]:
+        return faults.grouped(self.unplaced)
+
+    def refusal(self, entry: LoraEntry) -> RefusalError | None:
+        file = self.adapter.checkpoint.path or entry.path
+        if obstacle := self.adapter.obstacle:
+            return RefusalError(obstacle[0], file=file, remedy=obstacle[1])
+        if self.wrong_family:
+            return RefusalError(
+                self.wrong_family, file=file, remedy="Use the model it was made for."
+            )
+        if not self.placements:
+            return RefusalError(
+                "\n".join(
+                    ["none of its layers can be fused into this model", *map(str, self.groups)]
+                ),
+                file=file,
+                remedy="Check that this is the model it was made for.",
+            )
+        blocking = [group for group in self.groups if not (group.absent and entry.skip_absent)]
+        if entry.skip_unmatched or not blocking:
+            return None
+        count = sum(group.count for group in blocking)
+        heading = f"{count:,} of its {faults.layers(self.layer_count)} cannot be fused"
+        flag = "--skip-absent" if all(group.absent for group in blocking) else "--skip-unmatched"
+        return RefusalError(
+            "\n".join([heading, *map(str, blocking)]),
+            file=file,
+            remedy=f"Leave them out ({flag}) to fuse the rest.",
+        )
+
+
+def adapter_family(adapter: Adapter) -> str | None:
+    """The title of the family that its names and shapes point to."""
+    main = [each for each in adapter.layers if each.address.role in (None, "denoiser")]
+    family = guess_family({each.address.module: kinds.size(each)[:2] for each in main})
+    return family.title if family else None
+
+
+def match_adapter(model: Model, adapter: Adapter) -> Match:
+    places = find_places(model, adapter.layers)
+    vocabulary = find_vocabulary(model.checkpoint)
+    fitted: dict[str, list[Placement]] = {}
+    unplaced: list[Unplaced] = []
+    for layer in adapter.layers:
+        outcome = _fit(model, layer, places[layer.name])
+        if isinstance(outcome, Unplaced):
+            unplaced.append(outcome)
+        else:
+            fitted[layer.name] = outcome
+    for twice in list(_duplicates(fitted)):
+        if fitted.pop(twice.name, None):
+            unplaced.append(twice)
+    placements = tuple(each for layer in fitted.values() for each in layer)
+    placed = [layer for layer in adapter.layers if layer.name in fitted]
+    family = adapter_family(adapter)
+    return Match(
+        adapter,
+        placements,
+        tuple(unplaced),
+        tuple(warnings_for(model, adapter, placed)),
+        family,
+        None,
+        {},
+        vocabulary,
+    )
+
+
+def _fit(model: Model, layer: Layer, places: Sequence[Place]) -> list[Placement] | Unplaced:
+    if not places:
+        return _homeless(model, layer)
+    place = places[0]
+    if len(places) > 1:
+        keys = (" + ".join(each.view.sources) for each in places)
+        return Unplaced(layer.name, faults.TWO_PLACES, " or ".join(keys))
+    try:
+        changes = kinds.fit(layer, place)
+        views = [place.view_of(change.parameter) for change in changes]
+    except UnusableError as error:
+        return Unplaced(layer.name, faults.UNUSABLE, str(error))
+    except MisfitError as error:
+        return Unplaced(layer.name, faults.WRONG_SHAPE, f"{error} ({place.name})")
+    for view in views:
+        if not view.dtype.is_weight:
+            return Unplaced(layer.name, faults.NOT_A_WEIGHT, f"{place.name} is {view.dtype.label}")
+    return [
+        Placement(layer.name, place.component.role, change, view, framed(view, change))
+        for change, view in zip(changes, views, strict=True)
+    ]
+
+
+def framed(view: Mosaic, change: Change) -> Mosaic:
+    frame = view.crop(change.box) if change.box else view
+    return frame.permute((1, 0)) if change.turned else frame
+
+
+def _homeless(model: Model, layer: Layer) -> Unplaced:
+    role = role_of(layer)
+    components = components_for(model, role, layer.address.folder)
+    if role and not components:
+        return Unplaced(layer.name, faults.absent(COMPONENT_TITLES[role]))
+    for component in components:
+        if part := component.optional_group(layer.address.module):
+            return Unplaced(layer.name, faults.absent(part))
+    try:
+        kinds.kinds_of(layer)
+    except UnusableError as error:
+        return Unplaced(layer.name, faults.UNUSABLE, str(error))
+    return Unplaced(layer.name, faults.NO_PLACE)
+
+
+def _duplicates(fitted: Mapping[str, list[Placement]]) -> Iterator[Unplaced]:
+    owners: dict[object, str] = {}
+    for name, placements in fitted.items():
+        for placement in placements:
+            if (owner := owners.setdefault(placement.frame.pieces, name)) != name:
+                yield Unplaced(owner, faults.TWICE, f"also as {name}")
+                yield Unplaced(name, faults.TWICE, f"also as {owner}")

@@ -1,0 +1,179 @@
+"""Finding the tensors that a layer's name could mean, in any layout of any component."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from ..adapters import Layer, kinds
+from ..adapters.kinds import MisfitError
+from ..families import Component, Model
+from ..geometry import Mosaic, Shape
+
+_USUAL_PREFIXES = ("model.diffusion_model.", "diffusion_model.", "transformer.", "unet.", "model.")
+_ENDINGS = (".weight", "", ".scale", "_weight", ".bias")
+_STAND_INS = {"clip_l": ("clip_h",), "text": ("language",), "denoiser": ("other",)}
+_CLIP_L_WIDTH = 768
+
+
+class Naming:
+    """One layout of one component, searchable by module name."""
+
+    def __init__(self, component: Component, layout: str) -> None:
+        self.component = component
+        self.layout = layout
+        self.view: Mapping[str, Mosaic] = component.view(layout)
+
+    def find(self, module: str, flat: bool) -> list[str]:
+        """The real names of the module's main parameter."""
+        if flat:
+            index = self._flat_names
+            for ending in ("_weight", "", "_scale", "_bias"):
+                if names := index.get(module + ending):
+                    return names
+            return []
+        for prefix in self._prefixes:
+            for ending in _ENDINGS:
+                if (name := prefix + module + ending) in self.view:
+                    return [name]
+        return []
+
+    @cached_property
+    def _prefixes(self) -> tuple[str, ...]:
+        """A family accounts for its own prefix. Other models may hide their names behind one."""
+        if self.component.family is not None:
+            return ("",)
+        used = (each for each in _USUAL_PREFIXES if any(n.startswith(each) for n in self.view))
+        return ("", *used)
+
+    @cached_property
+    def _flat_names(self) -> dict[str, list[str]]:
+        index: dict[str, list[str]] = {}
+        for prefix in self._prefixes:
+            for name in self.view:
+                if name.startswith(prefix):
+                    index.setdefault(name[len(prefix) :].replace(".", "_"), []).append(name)
+        return index
+
+
+@dataclass(slots=True)
+class Place:
+    """Where a layer lands: the `Site` that kinds fit themselves to."""
+
+    naming: Naming
+    name: str
+    view: Mosaic
+
+    @property
+    def component(self) -> Component:
+        return self.naming.component
+
+    @property
+    def shape(self) -> Shape:
+        return self.view.shape
+
+    @property
+    def transposed(self) -> bool:
+        pieces = self.view.pieces
+        return bool(pieces) and self.component.is_transposed(pieces[0].source)
+
+    @property
+    def may_widen(self) -> bool:
+        return self.view.is_run and self.component.may_widen(self.view.pieces[0].source)
+
+    @property
+    def parts(self) -> Sequence[int]:
+        return self.component.parts(self.name, self.naming.layout) or ()
+
+    def view_of(self, parameter: str) -> Mosaic:
+        if parameter == "weight" and not self.name.endswith(".bias"):
+            return self.view
+        stem = self.name.removesuffix("weight").removesuffix("scale").removesuffix("bias")
+        if (name := stem + parameter) not in self.naming.view:
+            raise MisfitError(f"it changes a {parameter}, and this layer has none")
+        return self.naming.view[name]
+
+    def shape_of(self, parameter: str) -> Shape:
+        return self.view_of(parameter).shape
+
+
+def role_of(layer: Layer) -> str | None:
+    role = layer.address.role
+    # HunyuanVideo's second text encoder is CLIP-L, where everyone else's is CLIP-G.
+    if role == "clip_g" and _CLIP_L_WIDTH in kinds.size(layer)[:2]:
+        return "clip_l"
+    return role
+
+
+def components_for(model: Model, role: str | None, folder: str | None) -> list[Component]:
+    """Those that a layer with this address may belong to."""
+    every = model.components
+    if role is None:
+        return [each for each in every if not each.is_text_encoder] or list(every)
+    exact = [each for each in every if each.role == role]
+    found = exact or [each for each in every if each.role in _STAND_INS.get(role, ())]
+    filed = [each for each in every if folder and each.prefix.startswith(f"{folder}.")]
+    return [each for each in found if each in filed] or found or filed
+
+
+def find_places(model: Model, layers: Sequence[Layer]) -> dict[str, list[Place]]:
+    """Each layer's different places, by its name. One is what it needs."""
+    by_address: dict[tuple[str | None, str | None], list[Layer]] = {}
+    for layer in layers:
+        by_address.setdefault((role_of(layer), layer.address.folder), []).append(layer)
+    places: dict[str, list[Place]] = {layer.name: [] for layer in layers}
+    unknown = [each for each in model.components if each.family is None]
+    for (role, folder), group in by_address.items():
+        for component in components_for(model, role, folder):
+            _search(component, group, places)
+        # The prefix may be part of the module's own name, and a file's loose keys have no role.
+        for component in model.components if role in (None, "denoiser") else unknown:
+            if lost := [layer for layer in group if not places[layer.name]]:
+                whole = component.family is not None and role is not None
+                _search(component, lost, places, whole_names=whole)
+    return places
+
+
+def _search(
+    component: Component,
+    layers: Sequence[Layer],
+    places: dict[str, list[Place]],
+    whole_names: bool = False,
+) -> None:
+    """Layouts may use one name for different tensors. The one that knows most names decides."""
+    hits: dict[str, list[tuple[Naming, list[str]]]] = {}
+    votes: Counter[Naming] = Counter()
+    for layout in component.layouts:
+        naming = Naming(component, layout)
+        for layer in layers:
+            for module in _spellings(layer, component.prefix, whole_names):
+                if names := naming.find(module, layer.address.flat):
+                    hits.setdefault(layer.name, []).append((naming, names))
+                    votes[naming] += 1
+                    break
+        if votes[naming] == len(layers):
+            break
+    for name, found in hits.items():
+        most = max(votes[naming] for naming, _ in found)
+        known = places[name]
+        for naming, names in found:
+            for each in names if votes[naming] == most else ():
+                view = naming.view[each]
+                if not any(place.view == view for place in known):
+                    known.append(Place(naming, each, view))
+
+
+def _spellings(layer: Layer, prefix: str, whole_names: bool) -> Iterator[str]:
+    address = layer.address
+    if not whole_names:
+        yield address.module
+    if address.flat:
+        whole, prefix = address.module, prefix.replace(".", "_")
+    else:
+        whole = address.prefix + address.module
+    if prefix and whole.startswith(prefix):
+        yield whole[len(prefix) :]
+    if address.prefix and not address.flat:
+        yield whole
