@@ -21,7 +21,7 @@ Lists = dict[tuple[str, ...], list[str]]
 
 def follows_paddle(statement: Statement) -> bool:
     """Whether it holds only Paddle's macros, which match source keys and run one by one."""
-    return not statement.options.bounds and all(
+    return not (statement.options.bounds or statement.options.stack) and all(
         PADDLE_FIELDS.issuperset(name.pattern.fields)
         for name in statement.left + statement.right
         if name.pattern
@@ -61,6 +61,8 @@ class Expander:
             leader = None
         found: list[Binding] = [{}]
         if leader and leader.variables:
+            if leader.is_list and sources_first:
+                return []  # Paddle fills placeholders first, taking * for a character of the key.
             found = self._matches(leader, bounds, sources_first, unique, is_read=bool(reads))
         for variable in variables:
             if not leader or variable not in leader.variables:
