@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from .api import convert, fuse, remap
     from .engine.report import Report
     from .engine.workers import Progress
+    from .inspection import inspect
     from .live.state_dicts import fuse_state_dict
 
 __all__ = [
@@ -21,6 +22,7 @@ __all__ = [
     "convert",
     "fuse",
     "fuse_state_dict",
+    "inspect",
     "remap",
 ]
 
@@ -28,6 +30,7 @@ _HOMES = {
     "api": ("convert", "fuse", "remap"),
     "engine.report": ("Report",),
     "engine.workers": ("Progress",),
+    "inspection": ("inspect",),
     "live.state_dicts": ("fuse_state_dict",),
 }
 

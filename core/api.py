@@ -6,16 +6,18 @@ import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import TypedDict, Unpack
+from typing import TYPE_CHECKING, TypedDict, Unpack
 
-from .engine.executor import execute
 from .engine.report import Report, describe
-from .engine.workers import Progress
 from .families import open_model
 from .plan.mapping import read_program
+from .plan.plan import Plan
 from .plan.planner import LoraSource, open_stack, plan_recipe
 from .plan.recipe import DEFAULT_MEMORY, AoaSource, Recipe, Resources, Sharding
 from .units import as_size
+
+if TYPE_CHECKING:
+    from .engine.workers import Progress
 
 Location = str | PathLike[str]
 
@@ -52,12 +54,13 @@ def fuse(
     **options: Unpack[WriteOptions],
 ) -> Report:
     """Write `model` with the LoRAs baked in. Raises `RefusalError` if it cannot be done right."""
-    recipe = make_recipe(model, output, options)
-    stack = open_stack(loras, skip_absent=skip_absent, skip_unmatched=skip_unmatched)
-    plan = plan_recipe(recipe, open_model(model), stack)
+    skips = {"skip_absent": skip_absent, "skip_unmatched": skip_unmatched}
+    plan = plan_job(model, loras, output, options, **skips)
     if options.get("dry_run"):
         plan.destination.check()
         return describe(plan)
+    from .engine.executor import execute
+
     return execute(plan, progress=options.get("progress"), cancel=options.get("cancel"))
 
 
@@ -80,13 +83,24 @@ def remap(
     return fuse(model, [], output, **options)
 
 
-def make_recipe(model: Location, output: Location | None, options: WriteOptions) -> Recipe:
+def plan_job(
+    model: Location,
+    loras: Iterable[LoraSource],
+    output: Location,
+    options: WriteOptions,
+    **skips: bool,
+) -> Plan:
+    recipe = _recipe(model, output, options)
+    return plan_recipe(recipe, open_model(model), open_stack(loras, **skips))
+
+
+def _recipe(model: Location, output: Location, options: WriteOptions) -> Recipe:
     if unknown := options.keys() - WriteOptions.__annotations__.keys():
         raise TypeError(f"unexpected option {min(unknown)!r}")
     aoa, shards, axes = options.get("aoa"), options.get("shards"), options.get("shard_axes", {})
     return Recipe(
         model=Path(model),
-        output=None if output is None else Path(output),
+        output=Path(output),
         layout=options.get("layout"),
         aoa=aoa if aoa is None or isinstance(aoa, AoaSource) else read_program(Path(aoa)),
         dtype=options.get("dtype", "keep").lower(),

@@ -48,6 +48,16 @@ def choose_device(resources: Resources, patches: Sequence[Patch], *, bands: bool
     return cpu_device(resources, patches, bands=bands)
 
 
+def available_devices() -> list[tuple[str, str]]:
+    """Names and titles. This imports torch."""
+    import torch
+
+    cards = range(torch.cuda.device_count())
+    found = [(f"cuda:{index}", torch.cuda.get_device_name(index)) for index in cards]
+    apple = [("mps", "Apple GPU")] if torch.backends.mps.is_available() else []
+    return [("auto", "Automatic"), ("cpu", "CPU"), *found, *apple]
+
+
 def cpu_device(resources: Resources, patches: Sequence[Patch], *, bands: bool = False) -> Device:
     room = max(_LANE_BYTES, resources.memory - factor_bytes(patches))
     # Two lanes more than cores keep the cores busy while the disk is waited for.

@@ -94,6 +94,10 @@ class Lane(ABC):
     def asarray(self, values: np.ndarray) -> Array: ...
 
     @abstractmethod
+    def to_host(self, slot: str, array: Array) -> np.ndarray:
+        """A flat array where host kernels can read it: itself, or a copy in the slot."""
+
+    @abstractmethod
     def decode(self, codes: Codes, out: Array) -> None:
         """Write the values of a weight type into a float32 array on the device."""
 

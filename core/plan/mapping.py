@@ -60,10 +60,11 @@ def map_tensors(model: Model, recipe: Recipe, like: Checkpoint | None) -> Mapped
 
 def _converted(mapped: Mapped, model: Model, layout: str) -> Mapped:
     converted = convert(model, layout)
-    if converted.tensors == mapped.tensors:
+    main = model.components[0]
+    old = model.checkpoint.set_of(main.keys[0]) or mapped.sets[0]
+    if layout == main.layout and (old.stem or converted.config is None):
         return mapped
-    stem = "diffusion_pytorch_model" if model.components[0].role in ("denoiser", "vae") else "model"
-    old = model.checkpoint.set_of(next(iter(model.components[0].keys))) or mapped.sets[0]
+    stem = "diffusion_pytorch_model" if main.role in ("denoiser", "vae") else "model"
     # The source's config describes the source's layout.
     sides = {name: path for name, path in mapped.side_files.items() if name != CONFIG}
     weights = replace(old, folder="", stem=stem, config=converted.config)
@@ -104,6 +105,12 @@ def _remapped(
             replace(weights, metadata=metadata | (record if remap.shapes_to_record else {}))
         )
     notes = list(mapped.notes)
+    for names, fate in (
+        (remap.partly_dropped, "Partly dropped"),
+        (remap.overwritten, "Overwritten"),
+    ):
+        if names:
+            notes.append(f"{fate} by {source.name} ({len(names):,}): {', '.join(names[:20])}.")
     if remap.idle_lines:
         lines = ", ".join(map(str, remap.idle_lines[:20]))
         notes.append(f"Lines of {source.name} that matched no tensor: {lines}.")

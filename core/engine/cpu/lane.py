@@ -44,6 +44,9 @@ class CpuLane(Lane):
     def asarray(self, values: np.ndarray) -> np.ndarray:
         return values
 
+    def to_host(self, slot: str, array: np.ndarray) -> np.ndarray:
+        return array
+
     def decode(self, codes: Codes, out: np.ndarray) -> None:
         kernels()[0].decode(codes.array, _GRIDS[codes.dtype], out)
 

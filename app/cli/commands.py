@@ -1,0 +1,126 @@
+"""The commands. Each imports what it needs when it runs, so that --help is instant."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option, Typer
+
+from .options import Writing, parse_lora, with_writing_options
+from .terminal import say
+
+cli = Typer(
+    pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
+)
+
+ModelPath = Annotated[
+    Path, Argument(metavar="MODEL", help="A file, a shard index or a Hugging Face folder.")
+]
+_AOA_HELP = "An AOA program that renames, splits and joins tensors."
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        say(f"tensorweld {version('tensorweld')}")
+        raise Exit
+
+
+@cli.callback()
+def tensorweld(
+    version: Annotated[
+        bool, Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Bake LoRAs into model checkpoints. With no command, or only files, open the window."""
+
+
+@cli.command("open")
+def open_window(files: Annotated[list[Path] | None, Argument(metavar="[FILE]...")] = None) -> None:
+    """Open the window with these models and LoRAs."""
+    from ..window import run
+
+    raise Exit(run(files or []))
+
+
+@cli.command()
+@with_writing_options
+def fuse(
+    writing: Writing,
+    model: ModelPath,
+    loras: Annotated[
+        list[str],
+        Option(
+            "--lora",
+            "-l",
+            metavar="LORA[:STRENGTH]",
+            help="A file or PEFT folder. Repeatable. Add :text=0.5 for the text encoders' strength.",
+        ),
+    ],
+    skip_absent: Annotated[
+        bool, Option("--skip-absent", help="Leave out parts for components the model lacks.")
+    ] = False,
+    skip_unmatched: Annotated[
+        bool, Option("--skip-unmatched", help="Leave out any layer that has no place.")
+    ] = False,
+    aoa: Annotated[Path | None, Option(metavar="FILE", help=_AOA_HELP)] = None,
+) -> None:
+    """Bake LoRAs into a model."""
+    from ...core.api import plan_job
+    from .running import run_plan
+
+    options = writing.library_options()
+    options["aoa"] = aoa
+    stack = [parse_lora(text) for text in loras]
+    skips = {"skip_absent": skip_absent, "skip_unmatched": skip_unmatched}
+    run_plan(plan_job(model, stack, writing.output, options, **skips), writing)
+
+
+@cli.command()
+@with_writing_options
+def convert(writing: Writing, model: ModelPath) -> None:
+    """Write a model in another layout, type or container."""
+    from ...core.api import plan_job
+    from .running import run_plan
+
+    run_plan(plan_job(model, [], writing.output, writing.library_options()), writing)
+
+
+@cli.command()
+@with_writing_options
+def remap(
+    writing: Writing,
+    model: ModelPath,
+    aoa: Annotated[Path, Option(metavar="FILE", help=_AOA_HELP)],
+    reverse: Annotated[bool, Option("--reverse", help="Undo the program.")] = False,
+    like: Annotated[
+        Path | None, Option(metavar="MODEL", help="A model whose keys and shapes to imitate.")
+    ] = None,
+) -> None:
+    """Rename, split, join, permute and cast a model's tensors."""
+    from ...core.api import plan_job
+    from ...core.plan.mapping import read_program
+    from .running import run_plan
+
+    options = writing.library_options()
+    options["aoa"] = read_program(aoa, reverse=reverse, like=like)
+    run_plan(plan_job(model, [], writing.output, options), writing)
+
+
+@cli.command()
+def inspect(
+    file: Annotated[Path, Argument(metavar="FILE", help="A model or a LoRA.")],
+    as_json: Annotated[bool, Option("--json", help="Print everything, as JSON.")] = False,
+    keys: Annotated[bool, Option("--keys", help="List the tensors too.")] = False,
+) -> None:
+    """Say what a model or LoRA is, from its header."""
+    from ...core.inspection import inspect as describe
+    from .summaries import inspection_lines
+
+    inspection = describe(file)
+    say(inspection.to_json() if as_json else "\n".join(inspection_lines(inspection, keys=keys)))
+
+
+COMMANDS = {each.name or getattr(each.callback, "__name__", "") for each in cli.registered_commands}

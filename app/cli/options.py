@@ -1,0 +1,124 @@
+"""The options that every command that writes a model shares."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from ...core.errors import RefusalError
+
+if TYPE_CHECKING:
+    from ...core.api import WriteOptions
+
+
+def _option(help_text: str, *names: str, metavar: str | None = None, panel: str = "Output") -> Any:
+    return Option(
+        *names, help=help_text, metavar=metavar, rich_help_panel=panel, show_default=False
+    )
+
+
+@dataclass(frozen=True, slots=True)
+class Writing:
+    output: Annotated[
+        Path, _option("A .safetensors, .sft or .gguf file, or else a folder.", "--output", "-o")
+    ]
+    dtype: Annotated[
+        str,
+        _option(
+            "keep (default), bf16, fp16, fp32, fp8, fp8-e5m2, fp8-scaled, or a GGUF type such as q8_0.",
+            metavar="TYPE",
+        ),
+    ] = "keep"
+    keep_wide: Annotated[
+        list[str] | None, _option("Do not narrow these tensors. Repeatable.", metavar="PATTERN")
+    ] = None
+    rounding: Annotated[
+        str, _option("auto (default), nearest, stochastic or best.", metavar="METHOD")
+    ] = "auto"
+    seed: Annotated[int, _option("Seed of the rounding's dither.", metavar="N")] = 0
+    layout: Annotated[str | None, _option("native or diffusers.", metavar="NAME")] = None
+    max_shard_size: Annotated[
+        str | None, _option("Write Hugging Face shards of this size, such as 5GB.", metavar="SIZE")
+    ] = None
+    shards: Annotated[int | None, _option("Write N tensor-parallel shards.", metavar="N")] = None
+    shard_axis: Annotated[
+        list[str] | None,
+        _option("Cut these tensors on this axis, or on none. Repeatable.", metavar="PATTERN=AXIS"),
+    ] = None
+    force: Annotated[bool, _option("Replace an earlier output.", "--force")] = False
+    device: Annotated[
+        str, _option("auto (default), cpu, cuda, cuda:N or mps.", metavar="NAME", panel="Running")
+    ] = "auto"
+    memory: Annotated[
+        str | None, _option("Budget for host buffers (600MB).", metavar="SIZE", panel="Running")
+    ] = None
+    vram: Annotated[
+        str | None, _option("Budget for GPU buffers.", metavar="SIZE", panel="Running")
+    ] = None
+    threads: Annotated[
+        int | None, _option("The most tiles in flight.", metavar="N", panel="Running")
+    ] = None
+    report: Annotated[
+        Path | None, _option("Also write the summary as JSON.", metavar="FILE", panel="Running")
+    ] = None
+    dry_run: Annotated[
+        bool, _option("Plan and summarise; write no model.", "--dry-run", panel="Running")
+    ] = False
+    explain: Annotated[
+        bool, _option("Print which slice goes where.", "--explain", panel="Running")
+    ] = False
+
+    def library_options(self) -> WriteOptions:
+        own = ("output", "report", "explain", "shard_axis")
+        given: Any = {f.name: getattr(self, f.name) for f in fields(self) if f.name not in own}
+        given["shard_axes"] = dict(map(_shard_axis, self.shard_axis or ()))
+        return {name: value for name, value in given.items() if value is not None}  # pyright: ignore[reportReturnType]
+
+
+def with_writing_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Turn a command's first parameter, a `Writing`, into the options that make one up."""
+    shared = inspect.signature(Writing.__init__).parameters
+    types = inspect.get_annotations(Writing, eval_str=True)
+    own = list(inspect.signature(command, eval_str=True).parameters.values())[1:]
+
+    def expanded(**values: Any) -> None:
+        command(Writing(**{name: values.pop(name) for name in types}), **values)
+
+    parameters = [*own, *(shared[name].replace(annotation=hint) for name, hint in types.items())]
+    parameters = [each.replace(kind=inspect.Parameter.KEYWORD_ONLY) for each in parameters]
+    vars(expanded)["__signature__"] = inspect.Signature(parameters)
+    expanded.__annotations__ = {each.name: each.annotation for each in parameters}
+    expanded.__name__, expanded.__doc__ = command.__name__, command.__doc__
+    return expanded
+
+
+def parse_lora(text: str) -> tuple[Path, dict[str, float]]:
+    """PATH, PATH:STRENGTH, or with components' own strengths PATH:0.8:text=0.5."""
+    path, strengths = text, {}
+    while "*" not in strengths and not Path(path).exists():
+        head, colon, tail = path.rpartition(":")
+        component, _, number = tail.rpartition("=")
+        try:
+            strengths[component.strip().lower() or "*"] = float(number if colon else "")
+        except ValueError:
+            if colon and Path(head).exists():
+                remedy = "Write it with a decimal point, like lora.safetensors:0.8."
+                raise RefusalError(
+                    f"{tail!r} is not a strength", file=head, remedy=remedy
+                ) from None
+            break
+        path = head
+    return Path(path).expanduser(), strengths
+
+
+def _shard_axis(text: str) -> tuple[str, int | None]:
+    pattern, _, axis = text.rpartition("=")
+    if not pattern or not (axis.lower() == "none" or axis.removeprefix("-").isdecimal()):
+        remedy = "Write it like o_proj.weight=1 or embed_tokens=none."
+        raise RefusalError(f"{text!r} is not PATTERN=AXIS", remedy=remedy)
+    return pattern, None if axis.lower() == "none" else int(axis)
