@@ -7,6 +7,7 @@ from string import ascii_letters
 
 from ..errors import RefusalError
 from .attributes import Attribute, integer, read_options
+from .collector import collector_paused
 from .errors import AoaError, TokenError
 from .lexer import FUSED_FLAGS, QUOTES, words
 from .limits import MAX_NAME_LENGTH, MAX_NAMES, MAX_PARTS, MAX_PROGRAM_CHARACTERS, Budget
@@ -17,6 +18,7 @@ _NAME_STARTS = frozenset(ascii_letters + "_$*")
 _END = "\n"
 
 
+@collector_paused()
 def parse(text: str, name: str = "program") -> Program:
     if len(text) > MAX_PROGRAM_CHARACTERS:
         problem = f"a program may have {MAX_PROGRAM_CHARACTERS:,} characters, not {len(text):,}"

@@ -22,34 +22,34 @@ Binding = dict[str, str]
 class Pattern:
     def __init__(self, text: str, *, on_right: bool = False) -> None:
         self.expressions: dict[str, Expression] = {}
-        self._slots: list[str] = []
-        self._literals = [""]
+        self.slots: list[str] = []
+        self.literals = [""]
         self._globs = 0
         position = 0
         for match in PLACEHOLDER.finditer(text):
             self._add_literal(text[position : match.start()])
             position = match.end()
             if match[0][0] == "\\":
-                self._literals[-1] += match[0][1]
+                self.literals[-1] += match[0][1]
             else:
-                self._slots.append(self._field(match[0], on_right))
-                self._literals.append("")
+                self.slots.append(self._field(match[0], on_right))
+                self.literals.append("")
         self._add_literal(text[position:])
-        if len(self._slots) > _MAX_FIELDS or self._globs > _MAX_GLOBS:
+        if len(self.slots) > _MAX_FIELDS or self._globs > _MAX_GLOBS:
             raise RefusalError(
                 f"a name may hold {_MAX_FIELDS} placeholders, {_MAX_GLOBS} of them **"
             )
-        if self._slots.count(STAR) > 1:
+        if self.slots.count(STAR) > 1:
             raise RefusalError("a name may hold only one *")
-        self.fields = tuple(dict.fromkeys(self._slots))
+        self.fields = tuple(dict.fromkeys(self.slots))
         self.is_list = STAR in self.fields
-        self.prefix = self._literals[0]
-        self.landmark = max(self._literals[1:], key=len, default="")
+        self.prefix = self.literals[0]
+        self.landmark = max(self.literals[1:], key=len, default="")
         inner = [name for each in self.expressions.values() for name in each.variables]
         plain = [field for field in self.fields if field != STAR and field[0] != "="]
         self.variables = tuple(dict.fromkeys(plain + inner))
-        escaped = [part.replace("{", "{{").replace("}", "}}") for part in self._literals]
-        slots = [f"{{{slot}}}" for slot in self._slots]
+        escaped = [part.replace("{", "{{").replace("}", "}}") for part in self.literals]
+        slots = [f"{{{slot}}}" for slot in self.slots]
         self.fill = "".join(map(str.__add__, escaped, [*slots, ""])).format_map
 
     def _add_literal(self, text: str) -> None:
@@ -58,7 +58,7 @@ class Pattern:
                 "$ starts a placeholder, whose name is upper-case letters and _",
                 remedy="Write $N or ${N+1}; inside quotes, \\$ is the character itself.",
             )
-        self._literals[-1] += text
+        self.literals[-1] += text
 
     def _field(self, spelling: str, on_right: bool) -> str:
         if spelling == "**":
@@ -76,12 +76,12 @@ class Pattern:
     def regex(self) -> re.Pattern[str]:
         """Its groups are the `fields`, in order."""
         parts = [re.escape(self.prefix)]
-        for index, slot in enumerate(self._slots):
-            if slot in self._slots[:index]:
+        for index, slot in enumerate(self.slots):
+            if slot in self.slots[:index]:
                 parts.append(f"(?:\\{self.fields.index(slot) + 1})")
             else:
                 parts.append("(.+?)" if slot.startswith("**") else "([0-9]{1,18})")
-            parts.append(re.escape(self._literals[index + 1]))
+            parts.append(re.escape(self.literals[index + 1]))
         return re.compile("".join(parts), re.DOTALL)
 
 

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from math import prod
 
 from ..dtypes import DType
 from ..errors import RefusalError
 from ..geometry import Box, Mosaic, Piece, Shape, box_shape, invert, row_major_strides, whole_box
+from .collector import collector_paused
 from .errors import nearest
 from .namespace import TensorLike
 
@@ -97,13 +99,34 @@ def slices_of(
     name: str, tensor: Mosaic, sources: Mapping[str, TensorLike], box: Region = ()
 ) -> list[Slice]:
     """The source slices that fill a box of the output `name`. Zeros have no slice."""
-    return [
-        found
-        for piece in _within(tensor.pieces, _checked(box, name, tensor.shape))
-        for found in _slices(piece, name, tensor.shape, tuple(sources[piece.source].shape))
-    ]
+    pieces = _within(tensor.pieces, _checked(box, name, tensor.shape)) if box else tensor.pieces
+    found = []
+    for piece in pieces:
+        source, source_shape = piece.source, tuple(sources[piece.source].shape)
+        for like in _nameless_slices(piece[1:], tensor.shape, source_shape):
+            part = Piece(source, *like.piece[1:])
+            found.append(
+                Slice(
+                    source,
+                    source_shape,
+                    like.source_box,
+                    name,
+                    tensor.shape,
+                    like.destination_box,
+                    like.permutation,
+                    part,
+                )
+            )
+    return found
 
 
+@lru_cache(maxsize=4096)
+def _nameless_slices(layout: tuple, shape: Shape, source_shape: Shape) -> tuple[Slice, ...]:
+    """A model's layers differ in their names alone, so the geometry is worked out once."""
+    return tuple(_slices(Piece("", *layout), "", shape, source_shape))
+
+
+@collector_paused()
 def slice_table(tensors: Mapping[str, Mosaic], sources: Mapping[str, TensorLike]) -> list[Slice]:
     """Every slice of every output."""
     return [found for name, tensor in tensors.items() for found in slices_of(name, tensor, sources)]

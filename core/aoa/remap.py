@@ -9,8 +9,10 @@ from math import prod
 from ..dtypes import DType
 from ..errors import RefusalError
 from ..geometry import Box, Mosaic, Piece, Shape, invert, whole_box
+from .collector import collector_paused
+from .degrees import SourceDegree
 from .errors import AoaError, nearest
-from .interpreter import Interpreter, SourceDegree
+from .interpreter import Interpreter
 from .namespace import PARAMETER, TensorLike, Value, split_suffix
 from .syntax import Program
 
@@ -30,6 +32,7 @@ class Remap:
     shapes_to_record: dict[str, Shape]
 
 
+@collector_paused()
 def evaluate(
     program: Program,
     sources: Mapping[str, TensorLike],

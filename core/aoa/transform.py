@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 
 from ..dtypes import DType
@@ -10,11 +10,12 @@ from ..errors import RefusalError
 from ..geometry import Mosaic, Shape, concat
 from . import operations as ops
 from .attributes import CAST_TYPES
+from .degrees import Degrees
 from .kinship import Share, rejoined_ratio, rejoined_shares
 from .namespace import ACCUMULATORS, Value, missing
 from .patterns import Binding
 from .records import Records
-from .syntax import Cast, Form, LengthOf, Permute, Program, Reshape, Statement
+from .syntax import Cast, Form, LengthOf, Options, Permute, Program, Reshape, Statement
 
 
 class Call:
@@ -38,14 +39,12 @@ class Transformer:
         program: Program,
         values: Mapping[str, Value],
         records: Records,
-        source_degree: Callable[[Value, Mosaic, int], int],
-        destination_degree: int,
+        degrees: Degrees,
     ) -> None:
         self._program = program
         self._values = values
         self._records = records
-        self._source_degree = source_degree
-        self._destination_degree = destination_degree
+        self._degrees = degrees
 
     def forward(self, call: Call, tensors: list[Mosaic], is_state: bool) -> list[Mosaic]:
         statement = call.statement
@@ -104,10 +103,10 @@ class Transformer:
                     f" on axis {axis}, not {stated}"
                 )
         if is_forward and not options.ratio and not _all_numbers(options.sizes):
-            self._records.note(call.index, "sizes", whole, _folded(sizes))
+            self._records.note(call.index, "sizes", whole, _folded(sizes, options))
         if not options.fused:
             return joined
-        groups = ops.fused_groups(options, degree or self._destination_degree, sizes)
+        groups = ops.fused_groups(options, degree or self._degrees.destination, sizes)
         return ops.interleave(joined, axis, sizes, groups)
 
     def _split(
@@ -117,29 +116,27 @@ class Transformer:
         axis = ops.checked_axis(options.axis or 0, name, tensor)
         if options.stack:
             return ops.unstack(name, tensor, axis, len(parts))
-        sizes = self._sizes(call, name, parts, tensor, axis)
+        sizes = self._sizes(call, name, len(parts), tensor, axis)
         if not options.fused:
             return tensor.split(axis, sizes)
-        degree = degree or self._source_degree(call.inputs[0], tensor, axis)
+        degree = degree or self._degrees.of(call.inputs[0], tensor, axis)
         return ops.separate(tensor, axis, sizes, ops.fused_groups(options, degree, sizes))
 
     def _regroup(self, call: Call, name: str, tensor: Mosaic, before: int, after: int) -> Mosaic:
         options = call.statement.options
         axis = ops.checked_axis(options.axis or 0, name, tensor)
-        count = len(ops.fused_shares(options))
-        parts = self._split(call, name, [name] * count, tensor, before)
-        sizes = [part.shape[axis] for part in parts]
-        groups = ops.fused_groups(options, after or self._destination_degree, sizes)
-        if groups == ops.fused_groups(
-            options, before or self._source_degree(call.inputs[0], tensor, axis), sizes
-        ):
+        sizes = self._sizes(call, name, len(ops.fused_shares(options)), tensor, axis)
+        before = before or self._degrees.of(call.inputs[0], tensor, axis)
+        old = ops.fused_groups(options, before, sizes)
+        new = ops.fused_groups(options, after or self._degrees.destination, sizes)
+        if old == new:
             return tensor
-        return ops.interleave(concat(parts, axis), axis, sizes, groups)
+        return ops.interleave(
+            concat(ops.separate(tensor, axis, sizes, old), axis), axis, sizes, new
+        )
 
-    def _sizes(
-        self, call: Call, name: str, parts: list[str], tensor: Mosaic, axis: int
-    ) -> list[int]:
-        options, count = call.statement.options, len(parts)
+    def _sizes(self, call: Call, name: str, count: int, tensor: Mosaic, axis: int) -> list[int]:
+        options = call.statement.options
         undoes_concat = call.statement.form is Form.JOIN
         if undoes_concat and (folded := self._records.recall(call.index, "sizes", name)):
             if len(folded) == 1:
@@ -271,9 +268,13 @@ def _all_numbers(sizes: Sequence[object]) -> bool:
     return bool(sizes) and not any(isinstance(size, LengthOf) for size in sizes)
 
 
-def _folded(sizes: list[int]) -> Shape:
-    """Equal parts are noted as one length."""
-    return (sizes[0],) if sizes.count(sizes[0]) == len(sizes) else tuple(sizes)
+def _folded(sizes: list[int], options: Options) -> Shape:
+    """Nothing if head counts tell the sizes, and `(1,)` for equal parts of any length."""
+    if options.fused and not options.sizes and sizes[-1] == sizes[-2]:
+        shares = ops.fused_shares(options)
+        if sizes[0] * shares[1] == sizes[1] * shares[0]:
+            return ()
+    return (1,) if sizes.count(sizes[0]) == len(sizes) else tuple(sizes)
 
 
 def _fits(shape: Shape, stated: Shape) -> bool:

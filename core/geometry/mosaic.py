@@ -108,13 +108,11 @@ class Mosaic(NamedTuple):
     def permute(self, order: Sequence[int]) -> Mosaic:
         """As numpy's `transpose`: new axis i is old axis `order[i]`."""
         order = tuple(order)
-        pieces = tuple(
-            Piece(
-                piece.source, piece.offset, *_permuted(piece.start, piece.runs, order), piece.casts
-            )
-            for piece in self.pieces
-        )
-        return Mosaic(tuple(self.shape[axis] for axis in order), self.dtype, pieces)
+        pieces = [
+            Piece(source, offset, *_permuted(start, runs, order), casts)
+            for source, offset, start, runs, casts in self.pieces
+        ]
+        return Mosaic(_reordered(self.shape, order), self.dtype, tuple(pieces))
 
     def reshape(self, shape: Shape) -> Mosaic:
         if shape == self.shape:
@@ -146,6 +144,8 @@ def concat(parts: Sequence[Mosaic], axis: int) -> Mosaic:
     for part in parts:
         pieces += [piece.moved(axis, length) for piece in part.pieces] if length else part.pieces
         length += part.shape[axis]
+        if len(pieces) > MAX_PIECES:
+            break
     return Mosaic(_resized(parts[0].shape, axis, length), parts[0].dtype, _limited(iter(pieces)))
 
 
@@ -197,4 +197,9 @@ def _permuted(start: Shape, runs: tuple[Run, ...], order: Shape) -> tuple[Shape,
         for run in runs
         if run.axis == old_axis
     )
-    return tuple(start[axis] for axis in order), moved
+    return _reordered(start, order), moved
+
+
+@lru_cache(maxsize=4096)
+def _reordered(values: Shape, order: Shape) -> Shape:
+    return tuple(values[axis] for axis in order)
