@@ -8,9 +8,19 @@ from math import prod
 from pathlib import Path
 from typing import Any
 
+from ..errors import RefusalError
 from .tensors import InputFile, MemoryTensor, Stored
 
 CONFIG = "config.json"
+_QUANTISED = tuple(
+    """scaled_fp8 .scale_weight .weight_scale .weight_scale_inv .comfy_quant .float8_data .qweight
+    .weight_packed .absmax .SCB _proj_scales""".split()  # noqa: SIM905
+)
+
+
+def refuse_quantised(tensors: Mapping[str, Any], path: Path | None) -> None:
+    if key := next((key for key in tensors if key.endswith(_QUANTISED)), None):
+        raise RefusalError(f"the model is quantised ({key}), which is not supported yet", file=path)
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +55,7 @@ class Checkpoint:
 
     @staticmethod
     def from_state_dict(state_dict: Mapping[str, Any]) -> Checkpoint:
+        refuse_quantised(state_dict, None)
         return Checkpoint(None, {k: MemoryTensor.of(k, v) for k, v in state_dict.items()})
 
     @property

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ..errors import RefusalError
 from . import folders
-from .checkpoint import CONFIG, Checkpoint, WeightSet
+from .checkpoint import CONFIG, Checkpoint, WeightSet, refuse_quantised
 from .json_files import read_config, read_json_object
 from .parallel_shards import SHARD_NAME, open_shards
 from .pickles import is_pickle, read_pickle
@@ -44,9 +44,9 @@ def open_checkpoint(location: str | PathLike[str]) -> Checkpoint:
 
 def read_file(path: Path) -> Contents:
     """One weights file, whose format is told by its content."""
-    if is_pickle(read_start(path)):
-        return read_pickle(path)
-    return read_safetensors(path)
+    contents = read_pickle(path) if is_pickle(read_start(path)) else read_safetensors(path)
+    refuse_quantised(contents.tensors, path)
+    return contents
 
 
 def _index_of(path: Path) -> Path | None:
