@@ -32,7 +32,7 @@ class Expander:
     def __init__(self, values: Mapping[str, Value], destinations: Collection[str] | None) -> None:
         comparisons = Budget(MAX_COMPARISONS, "comparisons of names with patterns")
         self.index = NameIndex(values, comparisons)
-        self.names = Budget(MAX_NAMES + 4 * len(values), "names")
+        self.names = Budget(MAX_NAMES + 16 * len(values), "names")
         self._destinations = None if destinations is None else NameIndex(destinations, comparisons)
         self._values = values
         self._source_names = frozenset(values)

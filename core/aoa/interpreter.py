@@ -59,7 +59,7 @@ class Interpreter:
         degrees = Degrees(sources, source_degree, destination_degree)
         transformer = Transformer(program, self.values, self.records, degrees)
         self._transform = transformer.backward if reverse else transformer.forward
-        self._pieces = Budget(MAX_PIECES + 8 * len(sources), "pieces")
+        self._pieces = Budget(MAX_PIECES + 16 * len(sources), "pieces")
 
     def run(self) -> None:
         numbered = list(enumerate(self._program.statements))

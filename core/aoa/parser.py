@@ -10,21 +10,26 @@ from .attributes import Attribute, integer, read_options
 from .collector import collector_paused
 from .errors import AoaError, TokenError
 from .lexer import FUSED_FLAGS, QUOTES, words
-from .limits import MAX_NAME_LENGTH, MAX_NAMES, MAX_PARTS, MAX_PROGRAM_CHARACTERS, Budget
+from .limits import (
+    MAX_COMMAS,
+    MAX_NAME_LENGTH,
+    MAX_NAMES,
+    MAX_PARTS,
+    MAX_PROGRAM_CHARACTERS,
+    MAX_STATEMENTS,
+    Budget,
+)
 from .patterns import Pattern
 from .syntax import NOTHING, Cast, Form, Name, Options, Program, Statement, located
 
 _NAME_STARTS = frozenset(ascii_letters + "_$*")
 _END = "\n"
+_PATTERN_COST = 10
 
 
 @collector_paused()
 def parse(text: str, name: str = "program") -> Program:
-    if len(text) > MAX_PROGRAM_CHARACTERS:
-        problem = f"a program may have {MAX_PROGRAM_CHARACTERS:,} characters, not {len(text):,}"
-        error = AoaError(problem, line=1, column=1, length=1)
-        error.file = name
-        raise error
+    _check_length(text, name)
     parser = _Parser()
     lines = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n").split("\n")
     for number, line in enumerate(lines, 1):
@@ -35,6 +40,19 @@ def parse(text: str, name: str = "program") -> Program:
             error.file = name
             raise error from None
     return Program(text, name, tuple(parser.statements))
+
+
+def _check_length(text: str, name: str) -> None:
+    for count, limit, unit in (
+        (len(text), MAX_PROGRAM_CHARACTERS, "characters"),
+        (text.count("->"), MAX_STATEMENTS, "statements"),
+        (text.count(","), MAX_COMMAS, "commas"),
+    ):
+        if count > limit:
+            problem = f"a program may have {limit:,} {unit}, not {count:,}"
+            error = AoaError(problem, line=1, column=1, length=1, remedy="Use placeholders.")
+            error.file = name
+            raise error
 
 
 class _Parser:
@@ -117,7 +135,7 @@ class _Parser:
         if not 0 < stop - start <= MAX_PARTS:
             problem = f"a range lists 1 to {MAX_PARTS:,} names, not {stop - start:,}"
             raise TokenError(problem, self.at - 2)
-        self._listed.spend((stop - start) * (10 if "$" in stem or "*" in stem else 1))
+        self._listed.spend((stop - start) * (_PATTERN_COST if "$" in stem or "*" in stem else 1))
         # Braces keep the added `_` out of a placeholder's name.
         stem = re.sub(r"(?<!\\)\$([A-Z][A-Z_]*)$", r"${\1}", stem)
         return [f"{stem}_{index}" for index in range(start, stop)]

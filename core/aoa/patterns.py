@@ -41,6 +41,9 @@ class Pattern:
             )
         if self.slots.count(STAR) > 1:
             raise RefusalError("a name may hold only one *")
+        # Each of these multiplies the ways in which a key can be matched.
+        if sum(not text or text.isdigit() for text in self.literals[1:-1]) > 1:
+            raise RefusalError("too many placeholders run together; put text between them")
         self.fields = tuple(dict.fromkeys(self.slots))
         self.is_list = STAR in self.fields
         self.prefix = self.literals[0]

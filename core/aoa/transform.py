@@ -103,7 +103,7 @@ class Transformer:
                     f" on axis {axis}, not {stated}"
                 )
         if is_forward and not options.ratio and not _all_numbers(options.sizes):
-            self._records.note(call.index, "sizes", whole, _folded(sizes, options))
+            self._records.note(call.index, options.fused or "sizes", whole, _folded(sizes, options))
         if not options.fused:
             return joined
         groups = ops.fused_groups(options, degree or self._degrees.destination, sizes)
@@ -138,7 +138,8 @@ class Transformer:
     def _sizes(self, call: Call, name: str, count: int, tensor: Mosaic, axis: int) -> list[int]:
         options = call.statement.options
         undoes_concat = call.statement.form is Form.JOIN
-        if undoes_concat and (folded := self._records.recall(call.index, "sizes", name)):
+        topic = options.fused or "sizes"
+        if undoes_concat and (folded := self._records.recall(call.index, topic, name)):
             if len(folded) == 1:
                 return ops.divide(name, tensor, axis, [1] * count)
             if len(folded) == count:

@@ -42,6 +42,7 @@ def refusal(text, **options):
         ("a -> x, permute=[1,0]", "[", "in quotes"),
         ("a -> x, dtype='int8'", "'int8'", "bfloat16"),
         ("a -> x.$n", "x.$n", "upper-case"),
+        ("h$A$B$C -> x", "h$A$B$C", "run together"),
         ("a -> x.$N", "x.$N", "$N has no value"),
         ("h.$N.weight -> x.${N**9}", "x.${N**9}", "arithmetic"),
         ("a -> x.*, axis=0", "x.*", "range"),
@@ -112,9 +113,12 @@ def test_the_model_to_imitate_is_checked():
     ("line", "words"),
     [
         ("a, a -> a, axis=0", "pieces"),
+        ("a -> p[0:60000], axis=0", "200,000 names"),
+        ("a -> a " * 1300, "250,000 statements"),
         ("h.** -> h.**" + "x" * 100, "characters long"),
         ("a -> a, dtype='float16', dtype='float32'", "16 times"),
     ],
+    ids=lambda text: text[:24],
 )
 def test_runaway_programs_stop(line, words):
     assert words in str(refusal(f"{line}\n" * 200))
