@@ -25,10 +25,12 @@ from .namespace import (
 )
 from .patterns import Binding
 from .records import Records
+from .repeats import Repeater
 from .syntax import Cast, Form, Name, Program, Statement
 from .transform import Call, Transformer
 
 Writes = list[tuple[str, Value]]
+_PARAMETER_ALONE = {PARAMETER}
 
 
 class Interpreter:
@@ -58,7 +60,8 @@ class Interpreter:
         self._expander = Expander(self.values, wanted)
         degrees = Degrees(sources, source_degree, destination_degree)
         transformer = Transformer(program, self.values, self.records, degrees)
-        self._transform = transformer.backward if reverse else transformer.forward
+        repeater = Repeater(transformer, self.records)
+        self._transform = transformer.backward if reverse else repeater.forward
         self._pieces = Budget(MAX_PIECES + 16 * len(sources), "pieces")
 
     def run(self) -> None:
@@ -157,9 +160,10 @@ class Interpreter:
         """The tensors of each output, by optimizer suffix."""
         inputs = call.inputs
         first = inputs[0].tensors
-        for value in inputs:
-            if value.tensors.keys() != first.keys() or not first:
-                _check_alike(keys, inputs, call.statement)
+        plain = [v.tensors[PARAMETER] for v in inputs if v.tensors.keys() == _PARAMETER_ALONE]
+        if len(plain) == len(inputs):
+            return [{PARAMETER: made} for made in self._transformed(call, plain, False)]
+        _check_alike(keys, inputs, call.statement)
         results: list[dict[str, Mosaic]] = [{} for _ in range(count)]
         for suffix in first:
             if suffix in ACCUMULATORS:
@@ -167,13 +171,16 @@ class Interpreter:
                 self.lost += [Value({suffix: value.tensors[suffix]}, -1) for value in inputs[1:]]
             else:
                 tensors = [value.tensors[suffix] for value in inputs]
-                made = self._transform(call, tensors, suffix != PARAMETER)
-            pieces = 0
-            for result, tensor in zip(results, made):  # noqa: B905
+                made = self._transformed(call, tensors, suffix != PARAMETER)
+            for result, tensor in zip(results, made, strict=True):
                 result[suffix] = tensor
-                pieces += len(tensor.pieces) or 1
-            self._pieces.spend(pieces)
         return results
+
+    def _transformed(self, call: Call, tensors: list[Mosaic], is_state: bool) -> list[Mosaic]:
+        made = self._transform(call, tensors, is_state)
+        for tensor in made:
+            self._pieces.spend(len(tensor.pieces) or 1)
+        return made
 
     def _write(self, writes: Writes, call: Call) -> None:
         values = self.values

@@ -86,7 +86,7 @@ def source_values(sources: Mapping[str, TensorLike], suffixes: tuple[str, ...]) 
     for position, (key, tensor) in enumerate(sources.items()):
         if not isinstance(tensor, Mosaic):
             tensor = Mosaic.whole(key, tuple(tensor.shape), tensor.dtype)
-        name, suffix = split_suffix(key, suffixes)
+        name, suffix = split_suffix(key, suffixes) if key.endswith(suffixes) else (key, PARAMETER)
         if name in values:
             values[name].tensors[suffix] = tensor
         else:

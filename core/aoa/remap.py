@@ -64,7 +64,7 @@ def evaluate(
     run, outputs = outputs_from(sources)
     tensors = _tensors(outputs)
     dropped = partly_dropped = ()
-    if run.lost and any(isinstance(tensor, Mosaic) for tensor in sources.values()):
+    if run.lost and any(map(_is_derived, sources, sources.values())):
         # Their pieces name tensors further back, so losses are traced on stand-ins.
         plain = {key: _Header(each.shape, each.dtype) for key, each in sources.items()}
         traced, traced_outputs = outputs_from(plain)
@@ -92,6 +92,10 @@ def evaluate(
 class _Header:
     shape: Shape
     dtype: DType
+
+
+def _is_derived(key: str, tensor: TensorLike) -> bool:
+    return isinstance(tensor, Mosaic) and tensor != Mosaic.whole(key, tensor.shape, tensor.dtype)
 
 
 def _rehearse(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from enum import Enum, auto
+from enum import IntEnum, auto
 from typing import NamedTuple
 
 from ..dtypes import DType
@@ -76,7 +76,7 @@ class Options:
     bounds: dict[str, tuple[Interval, ...]] = field(default_factory=dict)
 
 
-class Form(Enum):
+class Form(IntEnum):
     MOVE = auto()
     SPLIT = auto()
     JOIN = auto()

@@ -19,9 +19,12 @@ from .syntax import Cast, Form, LengthOf, Options, Permute, Program, Reshape, St
 
 
 class Call:
-    """One run of a statement: its keys on each side as written, and which left ones have `^T`."""
+    """One run of a statement: its keys on each side as written, and which left ones have `^T`.
 
-    __slots__ = ("binding", "index", "inputs", "left", "right", "statement", "transposed")
+    A forward run leaves in `notes` the topic, output and value of each thing to record.
+    """
+
+    __slots__ = ("binding", "index", "inputs", "left", "notes", "right", "statement", "transposed")
 
     def __init__(self, index: int, statement: Statement) -> None:
         self.index = index
@@ -31,6 +34,7 @@ class Call:
         self.right: list[str] = []
         self.transposed = [name.transposed for name in statement.left]
         self.inputs: list[Value] = []
+        self.notes: list[tuple[str, str, Shape]] = []
 
 
 class Transformer:
@@ -103,7 +107,7 @@ class Transformer:
                     f" on axis {axis}, not {stated}"
                 )
         if is_forward and not options.ratio and not _all_numbers(options.sizes):
-            self._records.note(call.index, options.fused or "sizes", whole, _folded(sizes, options))
+            call.notes.append((options.fused or "sizes", whole, _folded(sizes, options)))
         if not options.fused:
             return joined
         groups = ops.fused_groups(options, degree or self._degrees.destination, sizes)
@@ -192,7 +196,7 @@ class Transformer:
                     f"{ops.described(name, tensor)} is not of src_shape {list(options.src_shape)}"
                 )
         elif any(isinstance(step, Reshape) for step in options.steps):
-            self._records.note(call.index, "shape", name, tensor.shape)
+            call.notes.append(("shape", name, tensor.shape))
         for number, step in enumerate(options.steps):
             if isinstance(step, Cast):
                 if is_state:
@@ -206,7 +210,7 @@ class Transformer:
         """Only a cast that rounds nothing can be undone without `src_dtype`."""
         is_exact = held in CAST_TYPES and wanted in (held, DType.F32)
         code = (CAST_TYPES.index(held),) if is_exact else ()
-        self._records.note(call.index, f"dtype {number}", name, code)
+        call.notes.append((f"dtype {number}", name, code))
 
     def _undo_steps(self, call: Call, name: str, tensor: Mosaic, is_state: bool) -> Mosaic:
         steps = call.statement.options.steps

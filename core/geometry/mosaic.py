@@ -31,7 +31,10 @@ class Mosaic(NamedTuple):
     def whole(source: str, shape: Shape, dtype: DType) -> Mosaic:
         if 0 in shape:
             return Mosaic(shape, dtype, ())
-        return Mosaic(shape, dtype, (Piece(source, 0, *_whole_layout(shape)),))
+        # Every source tensor comes through here, and the named constructors take twice as long.
+        start, runs = _whole_layout(shape)
+        piece = tuple.__new__(Piece, (source, 0, start, runs, ()))
+        return tuple.__new__(Mosaic, (shape, dtype, (piece,)))
 
     @property
     def size(self) -> int:

@@ -23,10 +23,12 @@ LAYER_LINES = [
     f"{LAYER}.o_proj.weight^T -> {LAYER}.o_proj.weight",
 ]
 EXPERT_LINES = [
-    f"{EXPERT}.gate_proj.weight^T, {EXPERT}.up_proj.weight^T -> {EXPERT}.gate_up.weight, axis=1",
+    f"{EXPERT}.gate_proj.weight^T, {EXPERT}.up_proj.weight^T -> {EXPERT}.gate_up.weight, fused_ffn",
     f"{EXPERT}.down_proj.weight^T -> {EXPERT}.down_proj.weight",
 ]
 MACROS = "\n".join(LAYER_LINES + EXPERT_LINES)
+# The same tensors with far less work for Paddle, which expands fused_ffn to three statements.
+PLAIN_CONCAT = MACROS.replace("fused_ffn", "axis=1")
 
 
 def model_shapes(layers):
@@ -71,21 +73,23 @@ def main():
     parser.add_argument("--paddle-python", help="a Python that has paddlepaddle 3.3.1")
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
-    print("tensors   macros, s   unrolled, s   (whole process, best run)")
+    print("Seconds for the whole process, best run")
+    print("tensors  fused_ffn  plain concat  unrolled")
     for layers in (16, 32, 65):
         shapes = model_shapes(layers)
+        programs = (MACROS, PLAIN_CONCAT, unrolled(layers))
         with tempfile.TemporaryDirectory() as name:
-            folder = Path(name)
             arrays = {key: np.zeros(shape, np.float32) for key, shape in shapes.items()}
-            save_file(arrays, folder / "model.safetensors")
-            ours = dry_run_seconds(folder, MACROS, arguments.repeats)
-            spelled_out = dry_run_seconds(folder, unrolled(layers), arguments.repeats)
-        print(f"{len(shapes):7,}   {ours:9.2f}   {spelled_out:11.2f}")
+            save_file(arrays, Path(name) / "model.safetensors")
+            ours = [dry_run_seconds(Path(name), text, arguments.repeats) for text in programs]
+        print(f"{len(shapes):7,}  {ours[0]:9.2f}  {ours[1]:12.2f}  {ours[2]:8.2f}")
     if arguments.paddle_python:
-        (answer,) = ask_paddle(arguments.paddle_python, [{"program": MACROS, "source": shapes}])
-        ratio = answer["seconds"] / ours
-        print(f"Paddle's engine alone: {answer['seconds']:.1f} s, {ratio:.1f}x ours (target: 10x)")
-        sys.exit(ratio < 10)
+        jobs = [{"program": text, "source": shapes} for text in programs[:2]]
+        theirs = [answer["seconds"] for answer in ask_paddle(arguments.paddle_python, jobs)]
+        ratios = [paddle / own for paddle, own in zip(theirs, ours, strict=False)]
+        print(f"Paddle   {theirs[0]:9.2f}  {theirs[1]:12.2f}  (its engine alone)")
+        print(f"Ratio    {ratios[0]:9.1f}  {ratios[1]:12.1f}  (target: 10)")
+        sys.exit(min(ratios) < 10)
 
 
 if __name__ == "__main__":

@@ -299,3 +299,19 @@ def test_tokens_for_highlighting():
         ("error", "?"),
         ("comment", "# c"),
     ]
+
+
+def test_layers_of_one_shape_keep_their_own_degrees_and_sizes():
+    source = numbered({"w.0": (1, 4), "w.1": (1, 4), "o.0": (1,), "o.1": (3,)})
+    w0, w1 = source["w.0"], source["w.1"]
+    result = run("w.$N -> w.$N, fused_ffn", source, source_degree=lambda key, _: 1 + int(key[-1]))
+    assert_same(result, source | {"w.1": w1[:, [0, 2, 1, 3]]})
+    result = run('w.$N -> a.$N, _, axis=1, sizes="[o.$N:0,*]"\no.$N -> _', source)
+    assert_same(result, {"a.0": w0[:, :1], "a.1": w1[:, :3]})
+
+
+def test_a_tensor_joined_to_itself_is_no_model_for_later_joins():
+    source = numbered({"a": (2,), "b": (2,)})
+    a, b = source.values()
+    result = run("a, a -> x, axis=0\na, b -> y, axis=0\nb, a -> z, axis=0", source)
+    assert_same(result, {"x": np.r_[a, a], "y": np.r_[a, b], "z": np.r_[b, a]})
