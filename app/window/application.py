@@ -1,0 +1,42 @@
+"""Starting Qt."""
+
+from __future__ import annotations
+
+import signal
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from PySide6.QtCore import QTimer
+from PySide6.QtWidgets import QApplication
+
+from .main_window import MainWindow
+from .theme import apply_theme, logo
+
+# Painting calls into Python hundreds of times, and each call waits this long for a busy worker.
+_SWITCH_SECONDS = 0.0002
+
+
+def prepare(application: QApplication) -> None:
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    application.setApplicationName("Tensorweld")
+    application.setWindowIcon(logo())
+    apply_theme(application)
+
+
+def run_application(files: Sequence[Path]) -> int:
+    application = QApplication(["tensorweld"])
+    prepare(application)
+    window = MainWindow()
+    window.show()
+    window.session.open(files)
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop, lambda *_: application.exit(130))
+    # Python handles signals only while Python code runs.
+    heartbeat = QTimer(application, interval=200)
+    heartbeat.timeout.connect(lambda: None)
+    heartbeat.start()
+    try:
+        return application.exec()
+    finally:
+        window.session.close()

@@ -1,0 +1,1 @@
+"""The mapping panel: the AOA editor, the diagram and the tables."""

@@ -1,0 +1,91 @@
+"""What a LoRA's card says."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ....core.adapters import COMPONENT_TITLES
+from ....core.errors import RefusalError
+from ....core.families.component import TEXT_ENCODERS
+from ....core.plan.match import Match
+from ....core.plan.recipe import LoraEntry
+from ....core.units import counted
+from .inputs import OpenLora
+from .wording import Action, Message, Tone, joined, refusal_message
+
+TEXT = "text"
+
+
+@dataclass(frozen=True, slots=True)
+class LoraCard:
+    """`has_text_part` says that a strength for text encoders alone would make a difference."""
+
+    title: str
+    status: str
+    tone: Tone = "muted"
+    summary: str = ""
+    triggers: tuple[str, ...] = ()
+    facts: tuple[tuple[str, str], ...] = ()
+    messages: tuple[Message, ...] = ()
+    has_text_part: bool = False
+
+
+def describe_lora(entry: LoraEntry, lora: OpenLora | RefusalError | None) -> LoraCard:
+    if lora is None:
+        return LoraCard(entry.path.stem, "Reading…")
+    if isinstance(lora, RefusalError):
+        message = refusal_message(lora, named=False)
+        return LoraCard(entry.path.stem, "Cannot be read", "error", messages=(message,))
+    adapter, match = lora.adapter, lora.match
+    tone: Tone = "muted"
+    if not entry.enabled:
+        status = "Off"
+    elif match is None:
+        status = counted(len(adapter.layers), "layer")
+    else:
+        status = f"{match.placed_count:,}/{match.layer_count:,} layers"
+        tone = "error" if match.refusal(entry) else "warning" if match.unplaced else "good"
+    ranks = adapter.ranks
+    rank = "–".join(map(str, dict.fromkeys((*ranks[:1], *ranks[-1:]))))
+    facts = {
+        "Family": lora.family or "Unknown",
+        "Dialect": adapter.dialect,
+        "Kind": ", ".join(adapter.kinds),
+        "Ranks": ", ".join(map(str, ranks)),
+        "Components": ", ".join(COMPONENT_TITLES.get(role, role) for role in adapter.components),
+        **adapter.training,
+    }
+    parts = {each.role in TEXT_ENCODERS for each in match.placements} if match else set()
+    return LoraCard(
+        adapter.name,
+        status,
+        tone,
+        joined(lora.family, " + ".join(adapter.kinds[:2]), rank and f"rank {rank}"),
+        adapter.trigger_words,
+        tuple((label, text) for label, text in facts.items() if text),
+        tuple(_messages(entry, match)) if match and entry.enabled else (),
+        has_text_part=len(parts) == 2,
+    )
+
+
+def _messages(entry: LoraEntry, match: Match) -> Iterator[Message]:
+    refusal = match.refusal(entry)
+    if refusal and (match.adapter.obstacle or match.wrong_family):
+        yield refusal_message(refusal, named=False)
+        return
+    if not match.placements:
+        yield Message("error", "None of its layers fit this model.")
+    for group in match.groups:
+        heading = f"{group.title} ({counted(group.count, 'layer')})"
+        if match.placements and (entry.skip_unmatched or (group.absent and entry.skip_absent)):
+            undo = {"skip_unmatched": False} | ({"skip_absent": False} if group.absent else {})
+            yield Message("warning", f"Left out: {heading}", "", (Action("Undo", dict(undo)),))
+            continue
+        more = group.count - len(group.examples)
+        examples = () if group.absent else (*group.examples, *[f"and {more:,} more"][: more > 0])
+        option = "skip_absent" if group.absent else "skip_unmatched"
+        leave = Action("Leave it out" if group.absent else "Leave these out", {option: True})
+        actions = (leave,) if match.placements else ()
+        yield Message("error", heading, "\n".join((group.cause, *examples)), actions)
+    yield from (Message("warning", warning) for warning in match.warnings)

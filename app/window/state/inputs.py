@@ -1,0 +1,106 @@
+"""The files that a recipe names, opened off the interface's thread."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import lru_cache
+from pathlib import Path
+
+from ....core.adapters import Adapter, adapter_from, is_adapter
+from ....core.errors import RefusalError
+from ....core.families import Model
+from ....core.plan.mapping import read_program
+from ....core.plan.match import Match, adapter_family, match_adapter
+from ....core.plan.recipe import AoaSource, Recipe
+from ....core.storage import Checkpoint, InputFile, open_checkpoint
+from .keys import KeyIndex
+
+PROGRAM_SUFFIX = ".aoa"
+
+
+@dataclass(frozen=True, eq=False)
+class OpenModel:
+    model: Model
+    family: str | None
+    keys: KeyIndex
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        return self.model.checkpoint
+
+
+@dataclass(frozen=True, eq=False)
+class OpenLora:
+    """`match` is None until there is a model."""
+
+    adapter: Adapter
+    family: str | None
+    match: Match | None = None
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        return self.adapter.checkpoint
+
+
+@dataclass(frozen=True)
+class Inputs:
+    model: OpenModel | None = None
+    loras: Mapping[Path, OpenLora | RefusalError] = field(default_factory=dict)
+
+
+class Files:
+    """Remembers what it opened until the file changes."""
+
+    def __init__(self) -> None:
+        self._opened: dict[Path, OpenModel | OpenLora] = {}
+        self._matched = lru_cache(maxsize=32)(_matched)
+
+    def recognise(self, path: Path) -> OpenModel | OpenLora | AoaSource | RefusalError:
+        try:
+            return read_program(path) if path.suffix.lower() == PROGRAM_SUFFIX else self._open(path)
+        except RefusalError as refusal:
+            return refusal
+
+    def known(self, path: Path) -> OpenModel | OpenLora | None:
+        """What it was when last opened. Any thread may ask, as this reads nothing."""
+        return self._opened.get(path)
+
+    def same(self, path: Path, lora: OpenLora) -> bool:
+        known = self.known(path)
+        return known is not None and known.checkpoint.files == lora.checkpoint.files
+
+    def inputs(self, recipe: Recipe) -> Inputs:
+        model = self._open(recipe.model) if recipe.model else None
+        if isinstance(model, OpenLora):
+            raise RefusalError("this is a LoRA, not a model", file=recipe.model)
+        return Inputs(model, {each.path: self._lora(each.path, model) for each in recipe.loras})
+
+    def _lora(self, path: Path, model: OpenModel | None) -> OpenLora | RefusalError:
+        try:
+            lora = self._open(path)
+            if isinstance(lora, OpenModel):
+                raise RefusalError("this is a model, not a LoRA", file=path)
+            return self._matched(lora, model) if model else lora
+        except RefusalError as refusal:
+            return refusal
+
+    def _open(self, path: Path) -> OpenModel | OpenLora:
+        known = self._opened.get(path)
+        if known and all(InputFile.at(file.path) == file for file in known.checkpoint.files):
+            return known
+        checkpoint = open_checkpoint(path)
+        if is_adapter(checkpoint):
+            adapter = adapter_from(checkpoint)
+            # Reading these now keeps their cost off the interface's thread.
+            _ = adapter.dialect, adapter.kinds, adapter.ranks, adapter.trigger_words
+            opened = OpenLora(adapter, adapter_family(adapter))
+        else:
+            model = Model.of(checkpoint)
+            opened = OpenModel(model, model.title, KeyIndex(checkpoint.tensors))
+        self._opened[path] = opened
+        return opened
+
+
+def _matched(lora: OpenLora, model: OpenModel) -> OpenLora:
+    return OpenLora(lora.adapter, lora.family, match_adapter(model.model, lora.adapter))

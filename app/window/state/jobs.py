@@ -1,0 +1,66 @@
+"""A job's states, and running one."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
+
+from ....core.engine.report import Report
+from ....core.errors import CancelledError, RefusalError
+from ....core.plan.recipe import Recipe
+from .inputs import Files
+from .preview import plan_of
+
+if TYPE_CHECKING:
+    from ....core.engine.workers import Progress
+
+_SPEED_OVER = 0.5
+
+
+class Sample(NamedTuple):
+    """`memory` is bytes held, by place."""
+
+    seconds: float
+    done: int
+    speed: float
+    memory: dict[str, int]
+
+
+@dataclass(eq=False)
+class Job:
+    """`outcome` is None while it runs."""
+
+    recipe: Recipe
+    cancel: threading.Event = field(default_factory=threading.Event)
+    progress: Progress | None = None
+    samples: list[Sample] = field(default_factory=list)
+    outcome: Report | RefusalError | CancelledError | None = None
+
+    def record(self, progress: Progress) -> None:
+        self.progress = progress
+        earlier = (s for s in reversed(self.samples) if s.seconds <= progress.seconds - _SPEED_OVER)
+        since = next(earlier, Sample(0.0, 0, 0.0, {}))
+        speed = max(0, progress.done - since.done) / max(progress.seconds - since.seconds, 1e-3)
+        self.samples.append(Sample(progress.seconds, progress.done, speed, progress.memory.held))
+
+
+def run_job(
+    job: Job, files: Files, progress: Callable[[Progress], object]
+) -> Report | CancelledError:
+    from ....core.engine.executor import execute
+
+    plan = plan_of(job.recipe, files.inputs(job.recipe))
+    try:
+        return execute(plan, progress=progress, cancel=job.cancel)
+    except CancelledError as cancelled:
+        return cancelled
+
+
+def warm_up() -> None:
+    """Importing numba holds the interpreter lock, which would stall the window in a job."""
+    from ....core.engine import executor  # noqa: F401
+    from ....core.engine.cpu.lane import kernels
+
+    kernels()

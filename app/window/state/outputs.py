@@ -1,0 +1,74 @@
+"""Choices about the output that the window makes or offers."""
+
+from __future__ import annotations
+
+import glob
+import os
+import re
+from collections.abc import Collection, Iterator
+from itertools import count
+from pathlib import Path
+
+from ....core.families import NATIVE, Model
+from ....core.plan.casting import matches
+from ....core.plan.recipe import AoaSource, Recipe
+from ....core.storage import Checkpoint
+from .keys import Node
+from .slices import SliceMap
+
+_GGUF_TYPE = re.compile(r"q\d_\w+")
+
+
+def suggest_output(recipe: Recipe, checkpoint: Checkpoint, taken: Path | None) -> Path:
+    """A free name beside the model: a folder for a folder, and else a file."""
+    place = (checkpoint.path or Path("model")).absolute()
+    in_folder = bool(checkpoint.side_files) or place.is_dir()
+    if in_folder and not place.is_dir():
+        place = place.parent
+    if place.parent.name == "snapshots":
+        # Hugging Face's cache is no place for an output, and a commit's hash is no name.
+        place = Path.home() / place.parent.parent.name.rpartition("--")[2]
+    if _GGUF_TYPE.fullmatch(recipe.dtype) or (place.suffix, recipe.dtype) == (".gguf", "keep"):
+        suffix = ".gguf"
+    else:
+        suffix = "" if in_folder or recipe.max_shard_size else ".safetensors"
+    stem = place.name if in_folder else place.stem.removesuffix(".safetensors.index")
+    stem += "-fused" if recipe.loras else "-converted"
+    paths = (place.with_name(f"{stem}{f'-{n}' * (n > 1)}{suffix}") for n in count(1))
+    return next(path for path in paths if path != taken and not os.path.lexists(path))
+
+
+def is_kept_wide(key: str, recipe: Recipe, slices: SliceMap | None) -> bool:
+    names = slices.outputs_of(key) if slices else (key,)
+    return any(matches(name, pattern) for pattern in recipe.keep_wide for name in names)
+
+
+def toggled_wide(nodes: Collection[Node], recipe: Recipe, slices: SliceMap) -> tuple[str, ...]:
+    """The patterns with these rows added, or taken out if all are in. They name outputs."""
+    outputs = {node: [n for key in node.keys for n in slices.outputs_of(key)] for node in nodes}
+    if all(is_kept_wide(node.keys[0], recipe, slices) for node in nodes):
+        names = [name for each in outputs.values() for name in each]
+        return tuple(p for p in recipe.keep_wide if not any(matches(name, p) for name in names))
+    patterns = list(recipe.keep_wide)
+    for node, names in outputs.items():
+        keeps_names = names == list(node.keys)
+        patterns += map(glob.escape, [node.path.rstrip(".")] if keeps_names else names)
+    return tuple(dict.fromkeys(patterns))
+
+
+def starting_programs(model: Model) -> Iterator[tuple[str, AoaSource]]:
+    """The family's programs that apply to this model, by title."""
+    main = model.components[0]
+    if main.family is None:
+        return
+    for name, layout in main.family.layouts.items():
+        if not layout.aoa or main.layout not in (NATIVE, name):
+            continue
+        text, reverse = layout.aoa.strip() + "\n", False
+        if main.layout == name:
+            text, reverse = (layout.back.strip() + "\n", False) if layout.back else (text, True)
+        if main.prefix:
+            prefixed = f"{main.prefix}**"
+            text = f"{text}** -> {prefixed}\n" if reverse else f"{prefixed} -> **\n{text}"
+        title = f"{main.family.title}: {main.layout} → {name if main.layout == NATIVE else NATIVE}"
+        yield title, AoaSource(text, reverse=reverse)

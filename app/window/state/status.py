@@ -1,0 +1,125 @@
+"""What the output bar says, and whether the job may start."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from ....core.aoa import AoaError
+from ....core.engine.report import Report
+from ....core.errors import RefusalError
+from ....core.plan.recipe import Recipe
+from ....core.storage.staging import OutputExistsError
+from ....core.units import counted, format_size
+from .cards import describe_lora
+from .jobs import Job
+from .preview import Preview, lora_refusal
+from .session import Session
+from .wording import Action, Message, duration_text, fidelity_text, joined, refusal_message
+
+_FAITHFUL = 0.05
+
+
+@dataclass(frozen=True, slots=True)
+class Status:
+    """`verb` is on the main button. It writes over an earlier output only if `replaces`."""
+
+    message: Message
+    can_start: bool = False
+    verb: str = "Fuse"
+    replaces: bool = False
+
+
+def describe_status(session: Session) -> Status:
+    status = _readiness(session)
+    job = session.job
+    if job and job.outcome is None:
+        return Status(_progress(job))
+    if job and replace(job.recipe, force=False) == session.recipe:
+        can_start = status.can_start and not isinstance(job.outcome, Report)
+        if not can_start:
+            status = Status(status.message, verb=_verb(session.recipe))
+        return replace(status, message=outcome_message(job))
+    return status
+
+
+def outcome_message(job: Job) -> Message:
+    if isinstance(job.outcome, Report):
+        return Message("good", f"Wrote {job.outcome.output}")
+    if isinstance(job.outcome, RefusalError):
+        message = refusal_message(job.outcome)
+        return replace(message, text=f"Failed, and nothing was written. {message.text}")
+    return Message("warning", "Cancelled. Nothing was written.")
+
+
+def program_messages(preview: Preview) -> list[Message]:
+    """What to say under the AOA editor."""
+    if refusal := preview.mapping_refusal:
+        message = refusal_message(refusal, named=False)
+        if isinstance(refusal, AoaError):
+            text = f"Line {refusal.line}, column {refusal.column}: {refusal.problem}"
+            return [replace(message, text=text)]
+        return [message]
+    remap = preview.slices.plan.remap if preview.slices else None
+    if remap and remap.idle_lines:
+        lines = ", ".join(map(str, remap.idle_lines[:12])) + "…" * (len(remap.idle_lines) > 12)
+        return [Message("warning", f"No tensor matches line {lines}")]
+    return []
+
+
+def _verb(recipe: Recipe) -> str:
+    changes = recipe.layout or recipe.aoa or recipe.dtype != "keep" or recipe.max_shard_size
+    return "Convert" if changes and not any(each.enabled for each in recipe.loras) else "Fuse"
+
+
+def _readiness(session: Session) -> Status:
+    recipe, preview, verb = session.recipe, session.preview, _verb(session.recipe)
+    if recipe.model is None:
+        return Status(Message("muted", "Add the model that these LoRAs were made for."))
+    enabled = [entry for entry in recipe.loras if entry.enabled]
+    for entry in enabled:
+        if lora_refusal(entry, session.inputs):
+            title = describe_lora(entry, session.inputs.loras[entry.path]).title
+            return Status(Message("error", f"{title} cannot be fused as it is. See its card."))
+    if not enabled and verb == "Fuse":
+        return Status(Message("muted", "Add a LoRA, or choose another type or layout."))
+    refusal = preview.refusal
+    if isinstance(refusal, OutputExistsError) and preview.recipe.output == recipe.output:
+        rename = Action("Use a new name", {"output": None})
+        message = Message("warning", "The output already exists.", actions=(rename,))
+        return Status(message, can_start=True, verb="Replace", replaces=True)
+    if isinstance(refusal, AoaError):
+        text = f"Line {refusal.line} of the mapping program has an error."
+        return Status(Message("error", text), verb=verb)
+    if refusal:
+        return Status(refusal_message(refusal), verb=verb)
+    if preview.plan is None:
+        return Status(Message("muted", "Planning…"), verb=verb)
+
+    plan, forecast = preview.plan, session.forecasts.get(recipe.dtype)
+    text = joined(
+        f"Writes {format_size(plan.size)}",
+        f"LoRAs change {preview.changed:,} of {counted(len(plan.tensors), 'tensor')}"
+        if enabled
+        else counted(len(plan.tensors), "tensor"),
+        f"{len(plan.dropped):,} dropped" if plan.dropped else None,
+        forecast and f"predicted: {fidelity_text(forecast)}",
+    )
+    is_risky = plan.dropped or (forecast and abs(forecast.kept - 1) > _FAITHFUL)
+    message = Message("warning" if is_risky else "muted", text, "\n".join(plan.notes))
+    return Status(message, can_start=True, verb=verb)
+
+
+def _progress(job: Job) -> Message:
+    progress = job.progress
+    if job.cancel.is_set():
+        return Message("muted", "Cancelling…")
+    if progress is None or progress.seconds_left is None:
+        return Message("muted", "Starting…")
+    if progress.done == progress.total:
+        return Message("muted", "Flushing to disk…")
+    text = joined(
+        f"{format_size(progress.done)} of {format_size(progress.total)}",
+        f"{format_size(job.samples[-1].speed)}/s",
+        f"{duration_text(progress.seconds_left)} left",
+    )
+    return Message("muted", text)

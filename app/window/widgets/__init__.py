@@ -1,0 +1,1 @@
+"""Widgets that show the session and forward edits to it."""

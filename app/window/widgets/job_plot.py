@@ -1,0 +1,78 @@
+"""Speed and memory over a job's time."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import pyqtgraph
+from PySide6.QtWidgets import QWidget
+
+from ....core.units import format_size
+from ..state.jobs import Sample
+from ..theme import colours, translucent
+from .parts import Label, column, row
+
+_MOST_POINTS = 300
+
+
+class Chart(pyqtgraph.PlotWidget):
+    """Lines of bytes against seconds."""
+
+    def __init__(self, name: str) -> None:
+        theme = colours()
+        super().__init__(background=theme.panel, enableMenu=False)
+        self.lines: dict[str, pyqtgraph.PlotCurveItem] = {}
+        self.caption = Label(name, "small")
+        self.setAccessibleName(name)
+        self.setAcceptDrops(False)
+        self.setMinimumHeight(70)
+        self.setMouseEnabled(False, False)
+        self.hideButtons()
+        font = self.font()
+        font.setPixelSize(11)
+        for side in ("left", "bottom"):
+            axis = self.getAxis(side)
+            axis.setPen(theme.strong_border)
+            axis.setTextPen(theme.muted)
+            axis.setStyle(tickFont=font, tickLength=0, hideOverlappingLabels=False)
+        self.getAxis("left").setWidth(54)
+
+    def sizeHint(self) -> object:
+        return self.minimumSize()
+
+    def show_lines(self, seconds: list[float], lines: dict[str, list[float]]) -> None:
+        theme = colours()
+        for name in self.lines.keys() - lines.keys():
+            self.removeItem(self.lines.pop(name))
+        for position, (name, values) in enumerate(lines.items()):
+            if name not in self.lines:
+                colour = (theme.accent, *theme.series)[position % (len(theme.series) + 1)]
+                self.lines[name] = pyqtgraph.PlotCurveItem(
+                    pen=colour, brush=translucent(colour, 0.14), fillLevel=0, antialias=True
+                )
+                self.addItem(self.lines[name])
+            self.lines[name].setData(seconds, values)
+        top = max((value for values in lines.values() for value in values), default=0) or 1e6
+        end = max([*seconds, 0.1])
+        self.setRange(xRange=(0, 1.1 * end), yRange=(0, 1.2 * top), padding=0)
+        self.getAxis("left").setTicks([[(top, format_size(top)), (0, "0")]])
+        self.getAxis("bottom").setTicks([[(end, f"{end:.1f} s")]])
+
+
+class JobPlot(QWidget):
+    def __init__(self) -> None:
+        super().__init__()
+        self.speed, self.memory = Chart("Written per second"), Chart("Buffers")
+        charts = (column(each.caption, each, spacing=4) for each in (self.speed, self.memory))
+        layout = row(*charts, spacing=14)
+        layout.setStretch(0, 1)
+        layout.setStretch(1, 1)
+        self.setLayout(layout)
+
+    def show_samples(self, samples: Sequence[Sample]) -> None:
+        samples = samples[:: len(samples) // _MOST_POINTS + 1]
+        seconds = [sample.seconds for sample in samples]
+        places = dict.fromkeys(place for sample in samples for place in sample.memory)
+        self.speed.show_lines(seconds, {"speed": [sample.speed for sample in samples]})
+        self.memory.show_lines(seconds, {p: [s.memory.get(p, 0) for s in samples] for p in places})
+        self.memory.caption.setText(f"Buffers: {', '.join(places)}" if places else "Buffers")

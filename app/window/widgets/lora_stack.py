@@ -1,0 +1,146 @@
+"""The LoRAs, a card each, in the order they apply."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from PySide6.QtCore import Qt, Signal
+from PySide6.QtWidgets import QFormLayout, QFrame, QScrollArea, QWidget
+
+from ....core.plan.recipe import LoraEntry
+from ..link import Link
+from ..state.cards import TEXT, LoraCard, describe_lora
+from ..state.session import Session, Topic
+from ..theme import colours
+from .controls import Strength, Switch
+from .messages import MessageList
+from .parts import STRETCH, Label, Paragraph, button, column, framed, row, styled
+
+
+class Card(QFrame):
+    def __init__(self, session: Session, path: Path) -> None:
+        super().__init__()
+        styled(self, role="card")
+        self._session, self._path = session, path
+        self._facts_shown: tuple[tuple[str, str], ...] = ()
+        self.switch = Switch("Use this LoRA")
+        self.title = Label(role="title")
+        self.title.setToolTip(str(path))
+        self.remove = button("", lambda: session.remove_lora(path), "link", "x", "Remove")
+        self.strength = Strength("Strength")
+        self.text_strength = Strength("Text encoder strength")
+        self.follow = button("Use the main strength", lambda: self._set_text(None), "link")
+        heading = row(Label("Text encoder", "small"), STRETCH, self.follow)
+        self.text_part = framed(column(heading, self.text_strength, spacing=2))
+        self.status, self.summary = Label(role="small"), Label(role="small")
+        self.triggers = Paragraph(role="small")
+        self.triggers.setTextInteractionFlags(Qt.TextInteractionFlag.TextSelectableByMouse)
+        self.more = button("Details", self._toggle_facts, "link")
+        self._form = QFormLayout(horizontalSpacing=12, verticalSpacing=3)
+        self._form.setContentsMargins(0, 2, 0, 0)
+        self.facts = framed(self._form)
+        self.facts.hide()
+        self.messages = MessageList(lambda action: self._edit(**action.edits))
+        self.setLayout(
+            column(
+                row(self.switch, self.title, STRETCH, self.remove),
+                self.summary,
+                self.strength,
+                self.text_part,
+                row(self.status, STRETCH, self.more),
+                self.triggers,
+                self.facts,
+                self.messages,
+                spacing=6,
+                margins=12,
+            )
+        )
+        self.switch.clicked.connect(lambda enabled: self._edit(enabled=enabled))
+        self.strength.edited.connect(lambda value: self._edit(strength=value))
+        self.text_strength.edited.connect(self._set_text)
+
+    def show_card(self, entry: LoraEntry, card: LoraCard, colour: str) -> None:
+        colour = colour if entry.enabled else colours().faint
+        self.switch.colour = colour
+        self.switch.setChecked(entry.enabled)
+        self.switch.update()
+        self.title.setText(card.title)
+        styled(self.title, tone="" if entry.enabled else "muted")
+        self.strength.show_value(entry.strength, colour)
+        self.text_part.setVisible(card.has_text_part or TEXT in entry.component_strengths)
+        self.text_strength.show_value(entry.component_strengths.get(TEXT, entry.strength), colour)
+        self.follow.setVisible(TEXT in entry.component_strengths)
+        styled(self.status, tone=card.tone).setText(card.status)
+        self.summary.setText(card.summary)
+        self.triggers.show_text(f"Triggers: {', '.join(card.triggers)}" if card.triggers else "")
+        self.messages.show_messages(card.messages)
+        self.more.setVisible(bool(card.facts))
+        if card.facts != self._facts_shown:
+            self._facts_shown = card.facts
+            while self._form.rowCount():
+                self._form.removeRow(0)
+            for label, text in card.facts:
+                self._form.addRow(Label(label, "small"), Paragraph(text, "small", "plain"))
+
+    def _toggle_facts(self) -> None:
+        self.facts.setVisible(self.facts.isHidden())
+        self.more.setText("Details" if self.facts.isHidden() else "Hide details")
+
+    def _set_text(self, value: float | None) -> None:
+        entry = next(each for each in self._session.recipe.loras if each.path == self._path)
+        strengths = {**entry.component_strengths, TEXT: value}
+        self._edit(component_strengths={k: v for k, v in strengths.items() if v is not None})
+
+    def _edit(self, **changes: object) -> None:
+        self._session.edit_lora(self._path, **changes)
+
+
+class LoraStack(QFrame):
+    add_requested = Signal()
+
+    def __init__(self, link: Link) -> None:
+        super().__init__()
+        styled(self, role="panel")
+        self.setMinimumWidth(300)
+        self._session = link.session
+        self.cards: dict[Path, Card] = {}
+        self._list = column()
+        self._count = Label(tone="muted")
+        hint = Label("Drop LoRAs here", tone="muted")
+        hint.setAlignment(Qt.AlignmentFlag.AlignCenter)
+        content = QWidget()
+        zone = framed(column(hint, margins=20), "drop")
+        content.setLayout(column(self._list, zone, STRETCH, margins=(12, 0, 12, 12)))
+        scroll = QScrollArea(widgetResizable=True)
+        scroll.setHorizontalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
+        scroll.setFocusPolicy(Qt.FocusPolicy.NoFocus)
+        scroll.setWidget(content)
+        self._add = button("Add", self.add_requested.emit, "quiet", "plus", "Add LoRAs (Ctrl+L)")
+        heading = row(
+            Label("LoRAs", "title"), self._count, STRETCH, self._add, margins=(14, 11, 10, 10)
+        )
+        self.setLayout(column(heading, scroll, spacing=0))
+        link.watch(self._refresh, Topic.RECIPE, Topic.INPUTS)
+
+    def _refresh(self) -> None:
+        session = self._session
+        entries = {entry.path: entry for entry in session.recipe.loras}
+        for path in self.cards.keys() - entries.keys():
+            gone = self.cards.pop(path)
+            self._list.removeWidget(gone)
+            gone.hide()
+            gone.deleteLater()
+        previous: QWidget = self._add
+        for position, (path, entry) in enumerate(entries.items()):
+            card = self.cards.get(path) or self.cards.setdefault(path, Card(session, path))
+            if self._list.indexOf(card) != position:
+                self._list.insertWidget(position, card)
+            card.show_card(
+                entry,
+                describe_lora(entry, session.inputs.loras.get(path)),
+                colours().lora(position),
+            )
+            for widget in card.findChildren(QWidget):
+                if widget.focusPolicy() & Qt.FocusPolicy.TabFocus:
+                    QWidget.setTabOrder(previous, previous := widget)
+        self._count.setText(str(len(entries) or ""))

@@ -1,0 +1,214 @@
+"""Where and how the model is written, and the button that starts it."""
+
+from __future__ import annotations
+
+from functools import partial
+from pathlib import Path
+
+from PySide6.QtCore import QPoint, Qt, QTimer
+from PySide6.QtGui import QPainter
+from PySide6.QtWidgets import (
+    QFileDialog,
+    QFormLayout,
+    QFrame,
+    QProgressBar,
+    QStyledItemDelegate,
+    QStyleOptionViewItem,
+)
+
+from ....core.plan.casting import DTYPES
+from ....core.plan.recipe import DEFAULT_MEMORY, LAYOUTS, ROUNDINGS
+from ....core.units import format_size
+from ..link import Link
+from ..state.session import Session, Topic
+from ..state.status import Status, describe_status
+from ..state.wording import fidelity_text
+from ..theme import colours
+from .controls import Choice, line_edit
+from .messages import ToneIcon
+from .parts import Label, Paragraph, button, column, replace_widgets, row, styled
+from .tables import Index
+
+_MB, _GB = 10**6, 10**9
+_SHARD_SIZES = (None, 500 * _MB, _GB, 2 * _GB, 5 * _GB, 10 * _GB, 50 * _GB)
+_MEMORY_SIZES = sorted({128 * _MB, 256 * _MB, DEFAULT_MEMORY, _GB, 2 * _GB, 4 * _GB})
+_VRAM_SIZES = (None, 256 * _MB, 512 * _MB, _GB, 2 * _GB, 4 * _GB, 8 * _GB)
+_FORECAST_AFTER_MS = 400
+_ROUNDING_TIP = (
+    "auto keeps the whole update with little noise.\n"
+    "nearest can round a small update away.\n"
+    "stochastic keeps it on average, with more noise."
+)
+_FIDELITY_TIP = (
+    "Kept is the share of the LoRAs' update that survives rounding.\n"
+    "Noise is the rounding error, as a multiple of the update."
+)
+
+
+class _ForecastColumn(QStyledItemDelegate):
+    """Writes each type's prediction beside it in the list."""
+
+    def __init__(self, parent: Choice, session: Session) -> None:
+        super().__init__(parent)
+        self._session = session
+
+    def paint(self, painter: QPainter, option: QStyleOptionViewItem, index: Index) -> None:
+        super().paint(painter, option, index)
+        forecasts, dtype = self._session.forecasts, DTYPES[index.row()]
+        if fidelity := forecasts.get(dtype):
+            text = fidelity_text(fidelity)
+        else:
+            text = "predicting…" if self._session.can_forecast and dtype not in forecasts else ""
+        painter.setPen(colours().muted if fidelity else colours().faint)
+        right = Qt.AlignmentFlag.AlignRight | Qt.AlignmentFlag.AlignVCenter
+        painter.drawText(option.rect.adjusted(0, 0, -8, 0), right, text)  # pyright: ignore[reportAttributeAccessIssue]
+
+
+class Options(QFrame):
+    """The choices that most jobs leave alone."""
+
+    def __init__(self, link: Link, parent: QFrame) -> None:
+        super().__init__(parent, Qt.WindowType.Popup)
+        styled(self, role="popover")
+        session = self._session = link.session
+        self.shards = Choice("Largest shard", "Write a folder of files of at most this size")
+        self.device = Choice("Device")
+        self.memory = Choice("Memory budget", "Budgets change the speed, never the result")
+        self.vram = Choice("GPU memory budget", self.memory.toolTip())
+        form = QFormLayout(self, horizontalSpacing=16, verticalSpacing=8)
+        form.setContentsMargins(14, 14, 14, 14)
+        for choice in (self.shards, self.device, self.memory, self.vram):
+            choice.setMinimumWidth(190)
+            form.addRow(Label(choice.accessibleName(), tone="muted"), choice)
+        self.shards.chosen.connect(lambda size: session.edit(max_shard_size=size))
+        self.device.chosen.connect(lambda name: session.edit_resources(device=name))
+        self.device.opening.connect(session.find_devices)
+        self.memory.chosen.connect(lambda size: session.edit_resources(memory=size))
+        self.vram.chosen.connect(lambda size: session.edit_resources(vram=size))
+        link.watch(self._refresh, Topic.RECIPE, Topic.DEVICES)
+
+    def _refresh(self) -> None:
+        recipe = self._session.recipe
+        devices = self._session.devices or [("auto", "Automatic"), ("cpu", "CPU")]
+        self.device.offer(devices, recipe.resources.device)
+        for choice, sizes, current in (
+            (self.shards, _SHARD_SIZES, recipe.max_shard_size),
+            (self.memory, _MEMORY_SIZES, recipe.resources.memory),
+            (self.vram, _VRAM_SIZES, recipe.resources.vram),
+        ):
+            titles = [(s, format_size(s) if s else "Automatic") for s in (*sizes, current)]
+            choice.offer(titles, current)
+
+
+class OutputBar(QFrame):
+    def __init__(self, link: Link) -> None:
+        super().__init__()
+        styled(self, role="panel")
+        session = self._session = link.session
+        self.status: Status = describe_status(session)
+        self.path = line_edit("Output", "A .safetensors file, or a folder")
+        self.dtype = Choice("Type", _FIDELITY_TIP)
+        self.dtype.setItemDelegate(_ForecastColumn(self.dtype, session))
+        self.dtype.view().setMinimumWidth(300)
+        self.rounding = Choice("Rounding", _ROUNDING_TIP)
+        self.layout_choice = Choice("Layout", "The naming of the output's tensors")
+        self.options = Options(link, self)
+        self._more = button("Options", self._show_options, "quiet", "sliders-horizontal")
+        browse = button("", self._browse, "quiet", "folder-open", "Choose the output")
+        settings = row(Label("Output", tone="muted"), self.path, browse, spacing=6)
+        for choice in (self.dtype, self.rounding, self.layout_choice):
+            settings.addSpacing(10)
+            settings.addWidget(Label(choice.accessibleName(), tone="muted"))
+            settings.addWidget(choice)
+        settings.addSpacing(6)
+        settings.addWidget(self._more)
+
+        self._tone, self.text, self.detail = ToneIcon(), Paragraph(), Label(role="small")
+        self._actions = row()
+        self.progress = QProgressBar(textVisible=False, maximum=1000)
+        self.progress.setFixedWidth(420)
+        self.cancel = button("Cancel", session.cancel, tip="Stop, and write nothing (Esc)")
+        self.start = button("Fuse", self.start_job, "primary", tip="Write the output (Ctrl+Enter)")
+        for each in (self.cancel, self.start):
+            each.setMinimumWidth(112)
+        words = column(self.text, self.detail, spacing=1)
+        state = row(self._tone, words, self._actions, self.progress, 6, self.cancel, self.start)
+        state.setStretch(1, 1)
+        self.setLayout(column(settings, state, spacing=10, margins=(14, 10, 12, 10)))
+
+        self.path.textEdited.connect(self._typed)
+        self.path.editingFinished.connect(self._finish_typing)
+        self.dtype.chosen.connect(lambda dtype: session.edit(dtype=dtype))
+        self.dtype.opening.connect(lambda: session.forecast(every_dtype=True))
+        self.rounding.chosen.connect(lambda rounding: session.edit(rounding=rounding))
+        self.layout_choice.chosen.connect(lambda layout: session.edit(layout=layout))
+        pause = QTimer(self, singleShot=True, interval=_FORECAST_AFTER_MS)
+        pause.timeout.connect(lambda: session.forecast(every_dtype=self.dtype.view().isVisible()))
+        link.watch(pause.start, Topic.PREVIEW)
+        link.watch(self.dtype.view().viewport().update, Topic.FORECASTS)
+        link.watch(self._show_choices, Topic.RECIPE, Topic.INPUTS)
+        link.watch(
+            self._show_status, Topic.RECIPE, Topic.INPUTS, Topic.PREVIEW, Topic.JOB, Topic.FORECASTS
+        )
+
+    def start_job(self) -> None:
+        if self.status.can_start:
+            self._finish_typing()
+            self._session.start(force=self.status.replaces)
+
+    def _show_choices(self) -> None:
+        recipe, opened = self._session.recipe, self._session.inputs.model
+        if not self.path.isModified() or not self.path.hasFocus():
+            self._finish_typing()
+        self.dtype.offer(((dtype, dtype) for dtype in DTYPES), recipe.dtype)
+        self.rounding.offer(((name, name) for name in ROUNDINGS), recipe.rounding)
+        family = opened.model.components[0].family if opened else None
+        layouts = [(name, name) for name in LAYOUTS if family and name in family.layouts]
+        self.layout_choice.offer([(None, "keep"), *layouts], recipe.layout)
+        self.layout_choice.setEnabled(len(layouts) > 1)
+
+    def _show_status(self) -> None:
+        session, before = self._session, self.status.message
+        status = self.status = describe_status(session)
+        message = status.message
+        self._tone.show_tone(message.tone)
+        self._tone.setVisible(message.tone != "muted")
+        styled(self.text, tone="muted" if message.tone == "muted" else "")
+        self.text.setText(message.text.partition("\n")[0])
+        self.text.setToolTip(message.text)
+        self.detail.setText(message.detail.replace("\n", " "))
+        self.detail.setToolTip(message.detail)
+        self.detail.setVisible(bool(message.detail))
+        if message.actions != before.actions:
+            buttons = (button(a.title, partial(session.edit, **a.edits)) for a in message.actions)
+            replace_widgets(self._actions, buttons)
+        progress = session.job.progress if session.job else None
+        self.progress.setValue(round(1000 * progress.fraction) if progress else 0)
+        self.progress.setVisible(session.is_running)
+        self.cancel.setVisible(session.is_running)
+        self.start.setVisible(not session.is_running)
+        self.start.setEnabled(status.can_start)
+        self.start.setText(status.verb)
+
+    def _typed(self, text: str) -> None:
+        self.path.setModified(True)
+        self._session.edit_output(text)
+
+    def _finish_typing(self) -> None:
+        if (text := str(self._session.recipe.output or "")) != self.path.text():
+            self.path.setText(text)
+        self.path.setModified(False)
+
+    def _browse(self) -> None:
+        option = QFileDialog.Option.DontConfirmOverwrite
+        chosen, _ = QFileDialog.getSaveFileName(self, "Output", self.path.text(), options=option)
+        if chosen:
+            self.path.setModified(False)
+            self._session.edit(output=Path(chosen))
+
+    def _show_options(self) -> None:
+        self.options.adjustSize()
+        corner = self._more.mapToGlobal(self._more.rect().topRight())
+        self.options.move(corner - QPoint(self.options.width(), self.options.height() + 6))
+        self.options.show()
+        self.options.shards.setFocus()

@@ -1,0 +1,176 @@
+"""Small pieces that the panels are made of. All text in them is plain."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import TypeVar
+
+from PySide6.QtCore import QSize, Qt
+from PySide6.QtGui import QPainter, QPaintEvent
+from PySide6.QtWidgets import (
+    QBoxLayout,
+    QFileDialog,
+    QFrame,
+    QHBoxLayout,
+    QLabel,
+    QLayout,
+    QMenu,
+    QPushButton,
+    QSizePolicy,
+    QSplitter,
+    QVBoxLayout,
+    QWidget,
+)
+
+from ..theme import icon
+
+STRETCH = None
+_LONG_WORD = re.compile(r"\S{28,}")
+_Widget = TypeVar("_Widget", bound=QWidget)
+_Layout = TypeVar("_Layout", bound=QBoxLayout)
+Item = QWidget | QLayout | int | None
+"""A number is a gap, and `STRETCH` takes up the spare room."""
+Margins = int | tuple[int, int, int, int]
+
+
+def styled(widget: _Widget, **properties: object) -> _Widget:
+    """Set properties that the style sheet selects by."""
+    for name, value in properties.items():
+        if widget.property(name) != value:
+            widget.setProperty(name, value)
+            if widget.testAttribute(Qt.WidgetAttribute.WA_WState_Polished):
+                widget.style().unpolish(widget)
+                widget.style().polish(widget)
+                widget.update()
+    return widget
+
+
+class Label(QLabel):
+    """One line that is cut short with an ellipsis where it does not fit."""
+
+    def __init__(self, text: str = "", role: str = "", tone: str = "") -> None:
+        super().__init__()
+        self.setTextFormat(Qt.TextFormat.PlainText)
+        self.setText(text)
+        self.elide = Qt.TextElideMode.ElideRight
+        styled(self, role=role, tone=tone)
+
+    def minimumSizeHint(self) -> QSize:
+        return QSize(16, super().minimumSizeHint().height())
+
+    def paintEvent(self, event: QPaintEvent) -> None:
+        area = self.contentsRect()
+        if self.sizeHint().width() <= self.width():
+            super().paintEvent(event)
+            return
+        text = self.fontMetrics().elidedText(self.text(), self.elide, area.width())
+        with QPainter(self) as painter:
+            painter.drawText(area, self.alignment(), text)
+
+
+class Paragraph(QLabel):
+    """Text that wraps, also inside long keys."""
+
+    def __init__(self, text: str = "", role: str = "", tone: str = "") -> None:
+        super().__init__()
+        self.setTextFormat(Qt.TextFormat.PlainText)
+        self.setWordWrap(True)
+        policy = self.sizePolicy()
+        policy.setHorizontalPolicy(QSizePolicy.Policy.Ignored)
+        self.setSizePolicy(policy)
+        self.setText(text)
+        styled(self, role=role, tone=tone)
+
+    def setText(self, text: str) -> None:
+        super().setText(_LONG_WORD.sub(lambda word: re.sub("[._]", "\\g<0>\u200b", word[0]), text))
+
+    def show_text(self, text: str) -> None:
+        self.setText(text)
+        self.setVisible(bool(text))
+
+
+def button(
+    title: str, action: Callable[[], object] | None, role: str = "", glyph: str = "", tip: str = ""
+) -> QPushButton:
+    made = styled(QPushButton(title), role=role)
+    made.setCursor(Qt.CursorShape.PointingHandCursor)
+    made.setFocusPolicy(Qt.FocusPolicy.TabFocus)
+    made.setToolTip(tip)
+    made.setAccessibleName(title or tip)
+    if glyph:
+        made.setIcon(icon(glyph))
+    if action:
+        made.clicked.connect(lambda: action())
+    return made
+
+
+def menu_button(
+    title: str, glyph: str, entries: Callable[[], Iterable[tuple[str, Callable[[], object]]]]
+) -> QPushButton:
+    """`entries` is asked each time the menu opens."""
+    made = button(title, None, "quiet", glyph)
+    menu = QMenu(made)
+
+    def fill() -> None:
+        menu.clear()
+        for text, action in entries():
+            menu.addAction(text.replace("&", "&&"), action)
+
+    menu.aboutToShow.connect(fill)
+    made.setMenu(menu)
+    return made
+
+
+def row(*items: Item, spacing: int = 8, margins: Margins = 0) -> QHBoxLayout:
+    return _filled(QHBoxLayout(), items, spacing, margins)
+
+
+def column(*items: Item, spacing: int = 8, margins: Margins = 0) -> QVBoxLayout:
+    return _filled(QVBoxLayout(), items, spacing, margins)
+
+
+def framed(layout: QLayout, role: str = "") -> QFrame:
+    frame = styled(QFrame(), role=role)
+    frame.setLayout(layout)
+    return frame
+
+
+def splitter(orientation: Qt.Orientation, sizes: dict[QWidget, int]) -> QSplitter:
+    made = QSplitter(orientation, handleWidth=10, childrenCollapsible=False)
+    for widget in sizes:
+        made.addWidget(widget)
+    made.setSizes(list(sizes.values()))
+    return made
+
+
+def replace_widgets(layout: QLayout, widgets: Iterable[QWidget]) -> None:
+    while item := layout.takeAt(0):
+        if old := item.widget():
+            old.hide()
+            old.deleteLater()
+    for widget in widgets:
+        layout.addWidget(widget)
+
+
+def ask_where_to_save(parent: QWidget, title: str, suggestion: Path) -> Path | None:
+    dialog = QFileDialog(parent, title, str(suggestion), f"*{suggestion.suffix}")
+    dialog.setAcceptMode(QFileDialog.AcceptMode.AcceptSave)
+    dialog.setDefaultSuffix(suggestion.suffix)
+    return Path(dialog.selectedFiles()[0]) if dialog.exec() else None
+
+
+def _filled(layout: _Layout, items: Iterable[Item], spacing: int, margins: Margins) -> _Layout:
+    layout.setSpacing(spacing)
+    layout.setContentsMargins(*((margins,) * 4 if isinstance(margins, int) else margins))
+    for item in items:
+        if item is STRETCH:
+            layout.addStretch(1)
+        elif isinstance(item, int):
+            layout.addSpacing(item)
+        elif isinstance(item, QLayout):
+            layout.addLayout(item)
+        else:
+            layout.addWidget(item)
+    return layout

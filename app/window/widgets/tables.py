@@ -1,0 +1,100 @@
+"""Read-only tables whose rows are worked out only when they are shown."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any
+
+from PySide6.QtCore import (
+    QAbstractTableModel,
+    QEvent,
+    QModelIndex,
+    QPersistentModelIndex,
+    Qt,
+    Signal,
+)
+from PySide6.QtGui import QColor
+from PySide6.QtWidgets import QHeaderView, QTableView
+
+Index = QModelIndex | QPersistentModelIndex
+ROOT = QModelIndex()
+ROW_HEIGHT = 24
+# Views ask for every role of every cell, and looking up a Qt enum is slow.
+DISPLAY = Qt.ItemDataRole.DisplayRole.value
+TOOLTIP = Qt.ItemDataRole.ToolTipRole.value
+BACKGROUND = Qt.ItemDataRole.BackgroundRole.value
+
+
+class Rows(QAbstractTableModel):
+    def __init__(self, parent: Table, headings: Sequence[str]) -> None:
+        super().__init__(parent)
+        self._table, self._headings = parent, headings
+        self.count = 0
+        self.cells: Callable[[int], Sequence[str]] = lambda _: ()
+
+    def rowCount(self, parent: Index = ROOT) -> int:
+        return self.count
+
+    def columnCount(self, parent: Index = ROOT) -> int:
+        return len(self._headings)
+
+    def headerData(self, section: int, orientation: Qt.Orientation, role: int = DISPLAY) -> Any:
+        is_heading = role == DISPLAY and orientation == Qt.Orientation.Horizontal
+        return self._headings[section] if is_heading else None
+
+    def data(self, index: Index, role: int = DISPLAY) -> Any:
+        if role in (DISPLAY, TOOLTIP):
+            return self.cells(index.row())[index.column()]
+        if role == BACKGROUND and (colour := self._table.shade(index.row())):
+            return QColor(colour)
+        return None
+
+
+class Table(QTableView):
+    """Columns have a width in pixels, or 0 to share what is left. `pointed` is -1 on leaving."""
+
+    pointed = Signal(int)
+    picked = Signal(int)
+
+    def __init__(self, name: str, columns: dict[str, int]) -> None:
+        super().__init__()
+        self.shade: Callable[[int], str | None] = lambda _: None
+        self.rows = Rows(self, list(columns))
+        self.setModel(self.rows)
+        self.setAccessibleName(name)
+        self.setShowGrid(False)
+        self.setWordWrap(False)
+        self.setMouseTracking(True)
+        self.setTabKeyNavigation(False)
+        self.setTextElideMode(Qt.TextElideMode.ElideLeft)
+        self.setSelectionMode(QTableView.SelectionMode.NoSelection)
+        self.verticalHeader().hide()
+        self.verticalHeader().setDefaultSectionSize(ROW_HEIGHT)
+        header = self.horizontalHeader()
+        header.setDefaultAlignment(Qt.AlignmentFlag.AlignLeft)
+        header.setSectionsClickable(False)
+        for position, width in enumerate(columns.values()):
+            if width:
+                header.resizeSection(position, width)
+            else:
+                header.setSectionResizeMode(position, QHeaderView.ResizeMode.Stretch)
+        self.entered.connect(lambda index: self.pointed.emit(index.row()))
+        self.pressed.connect(self._pick)
+        self.selectionModel().currentRowChanged.connect(self._pick)
+
+    def show_rows(self, count: int, cells: Callable[[int], Sequence[str]]) -> None:
+        self.rows.beginResetModel()
+        self.rows.count, self.rows.cells = count, lru_cache(maxsize=256)(cells)
+        self.rows.endResetModel()
+
+    def scroll_to_row(self, position: int | None) -> None:
+        if position is not None:
+            self.scrollTo(self.rows.index(position, 0), QTableView.ScrollHint.PositionAtTop)
+
+    def leaveEvent(self, event: QEvent) -> None:
+        self.pointed.emit(-1)
+
+    def _pick(self, index: QModelIndex) -> None:
+        if index.isValid():
+            self.picked.emit(index.row())
