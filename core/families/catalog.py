@@ -94,7 +94,14 @@ def _overlaid(base: Any, top: Any, depth: int) -> Any:
 
 
 def _check(family: Family) -> None:
-    if NATIVE not in family.layouts or family.layouts[NATIVE].aoa:
+    for name, layout in family.layouts.items():
+        chain = [name]
+        while layout.after:
+            if layout.after in chain or layout.after not in family.layouts:
+                raise ValueError(f"its layout {name} cannot come after {layout.after}")
+            chain.append(layout.after)
+            layout = family.layouts[layout.after]
+    if NATIVE not in family.layouts or family.program(NATIVE):
         raise ValueError("it needs a [layouts.native] table, without a program")
     if not any(layout.marks for layout in family.layouts.values()):
         raise ValueError("none of its layouts has marks, so no model would be recognised")

@@ -40,7 +40,7 @@ class Component:
     def title(self) -> str:
         if self.family is None:
             return "Other tensors"
-        shapes = Shapes(self._native_if_whole if self.family.variants else {})
+        shapes = Shapes(self.view(NATIVE) if self.family.variants else {})
         titles = (variant.title for variant in self.family.variants if shapes.hold(variant.when))
         return next(titles, self.family.title)
 
@@ -50,10 +50,34 @@ class Component:
         return tuple(dict.fromkeys((self.layout, *(self.family.layouts if self.family else ()))))
 
     def view(self, layout: str) -> Mapping[str, Mosaic]:
-        """That naming's tensors, without a prefix, as mosaics over the checkpoint's keys."""
+        """That naming's tensors, without a prefix, as mosaics over the checkpoint's keys.
+
+        It is empty if the model does not fit that naming, as when a q has no k to be joined with.
+        Such a model cannot be converted, but adapters in its other namings still find their place.
+        """
         if layout not in self._views:
+            try:
+                self.checked_view(layout)
+            except programs.MisfitError:
+                self._views[layout] = {}
+        return self._views[layout]
+
+    def checked_view(self, layout: str) -> Mapping[str, Mosaic]:
+        """As `view`, but refused if the model does not fit."""
+        if not self._views.get(layout):
             self._views[layout] = self._evaluate(layout)
         return self._views[layout]
+
+    def family_with(self, layout: str) -> Family:
+        """Its family, or a refusal if that has no such layout."""
+        if self.family is None:
+            raise RefusalError(
+                f"the model is of no known family, so it has no layout called {layout}",
+                file=self.checkpoint.path,
+                remedy="Keep its layout, rename its tensors with AOA, or add a family file.",
+            )
+        self.family.layout(layout, self.checkpoint.path)
+        return self.family
 
     def parts(self, name: str, layout: str) -> tuple[int, ...]:
         """The row counts of the layers that this tensor of that naming holds."""
@@ -106,34 +130,19 @@ class Component:
                 key[start:]: Mosaic.whole(key, tensors[key].shape, tensors[key].dtype)
                 for key in self.keys
             }
-        if self.family is None:
-            raise RefusalError(
-                f"the model is of no known family, so it has no layout called {layout}",
-                file=self.checkpoint.path,
-            )
-        if self.family.program(layout) == self.family.program(self.layout):
+        family = self.family_with(layout)
+        if family.program(layout) == family.program(self.layout):
             return self.view(self.layout)
         if layout == NATIVE:
-            return programs.to_native(self.family, self.layout, self.view(self.layout), self._file)
-        return programs.from_native(self.family, layout, self.view(NATIVE), self._file)
-
-    @property
-    def _file(self) -> str | None:
-        return str(self.checkpoint.path) if self.checkpoint.path else None
-
-    @cached_property
-    def _native_if_whole(self) -> Mapping[str, Mosaic]:
-        """A model that lacks a tensor cannot be converted, but can still be shown and fused."""
-        try:
-            return self.view(NATIVE)
-        except RefusalError:
-            return self.view(self.layout)
+            own = self.view(self.layout)
+            return programs.run(family, self.layout, own, self.checkpoint, reverse=True)
+        return programs.run(family, layout, self.checked_view(NATIVE), self.checkpoint)
 
     @cached_property
     def _native_names(self) -> dict[str, str]:
         if self.layout == NATIVE:
             return {}
-        tensors = self._native_if_whole.items()
+        tensors = self.view(NATIVE).items()
         return {piece.source: name for name, mosaic in tensors for piece in mosaic.pieces}
 
     @cached_property

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,33 +32,28 @@ def convert(model: Model, layout: str) -> Converted:
     """diffusers keeps each component in a folder of its own, so converting to or from it gives
     the main component alone, or an all-in-one file where the family has such files."""
     main = model.components[0]
-    family = _family_with(model, layout)
+    family = main.family_with(layout)
     if layout == main.layout:
         return _unchanged(model, family)
 
-    unused = within(family.layouts[layout].unused)
-    converted = {name: each for name, each in main.view(layout).items() if not unused.match(name)}
-    notes: list[str] = []
+    _check_mapped(main, family, layout)
     if DIFFUSERS not in (layout, main.layout):
-        tensors = _prefixed(main.prefix, converted)
+        tensors = _named(main, layout, main.prefix)
         for other in model.components[1:]:
-            tensors |= _prefixed(other.prefix, other.view(other.layout))
+            tensors |= _whole(model, other.keys)
     elif layout != DIFFUSERS and family.bundle:
-        tensors = _bundled(model, family, converted)
+        tensors = _bundled(model, family, layout)
     else:
-        tensors = converted
+        tensors = _named(main, layout)
 
     used = {piece.source for mosaic in tensors.values() for piece in mosaic.pieces}
-    kept_empty = {name for name, mosaic in tensors.items() if not mosaic.size}
+    # An empty tensor has no pieces to follow, and no program renames one.
+    empty = [name for name, mosaic in tensors.items() if not mosaic.size]
+    used.update(empty, (main.prefix + name for name in empty))
     dropped: list[str] = []
+    notes: list[str] = []
     for component in model.components:
-        lost = [
-            key
-            for key in component.keys
-            if key not in used and key.removeprefix(component.prefix) not in kept_empty
-            if key not in kept_empty
-        ]
-        if lost:
+        if lost := [key for key in component.keys if key not in used]:
             dropped += lost
             notes.append(_loss_note(component, lost, layout, is_main=component is main))
 
@@ -72,43 +68,44 @@ def convert(model: Model, layout: str) -> Converted:
     return Converted(tensors, tuple(dropped), tuple(notes), config)
 
 
-def _family_with(model: Model, layout: str) -> Family:
-    family, path = model.components[0].family, model.checkpoint.path
-    if family is None:
+def _check_mapped(main: Component, family: Family, layout: str) -> None:
+    if key := next(filter(within(family.unmapped).match, main.view(main.layout)), None):
         raise RefusalError(
-            f"the model is of no known family, so it has no layout called {layout}",
-            file=path,
-            remedy="Keep its layout, rename its tensors with an AOA program, or add a family file.",
+            f"this variant of {family.title} has {key}, whose {layout} name is not known",
+            file=main.checkpoint.path,
+            remedy="Keep its layout, or rename its tensors with an AOA program.",
         )
-    try:
-        family.layout(layout)
-    except RefusalError as error:
-        raise RefusalError(error.problem, file=path, remedy=error.remedy) from error
-    return family
 
 
 def _unchanged(model: Model, family: Family) -> Converted:
     checkpoint, main = model.checkpoint, model.components[0]
-    tensors = {key: Mosaic.whole(key, t.shape, t.dtype) for key, t in checkpoint.tensors.items()}
+    tensors = _whole(model, checkpoint.tensors)
     if (own := checkpoint.sets[0].config) is not None:
         return Converted(tensors, config=None if checkpoint.sets[0].folder else dict(own))
     is_alone = main.layout == DIFFUSERS and not main.prefix and len(model.components) == 1
     return Converted(tensors, config=_diffusers_config(family, tensors) if is_alone else None)
 
 
-def _bundled(model: Model, family: Family, main: dict[str, Mosaic]) -> dict[str, Mosaic]:
+def _bundled(model: Model, family: Family, layout: str) -> dict[str, Mosaic]:
     slots = dict(family.bundle)
     slot = slots.pop(family.role, None)
-    tensors = _prefixed(slot.prefix if slot else "", main)
+    tensors = _named(model.components[0], layout, slot.prefix if slot else "")
     for component in model.components[1:]:
         slot = slots.pop(component.role, None)
-        if slot and slot.layout in component.layouts:
-            tensors |= _prefixed(slot.prefix, component.view(slot.layout))
+        if slot and len(component.layouts) > 1 and slot.layout in component.layouts:
+            tensors |= _named(component, slot.layout, slot.prefix)
     return tensors
 
 
-def _prefixed(prefix: str, tensors: Any) -> dict[str, Mosaic]:
-    return {prefix + name: mosaic for name, mosaic in tensors.items()}
+def _named(component: Component, layout: str, prefix: str = "") -> dict[str, Mosaic]:
+    unused = within(component.family.layouts[layout].unused if component.family else ())
+    view = component.checked_view(layout)
+    return {prefix + name: mosaic for name, mosaic in view.items() if not unused.match(name)}
+
+
+def _whole(model: Model, keys: Iterable[str]) -> dict[str, Mosaic]:
+    tensors = model.checkpoint.tensors
+    return {key: Mosaic.whole(key, tensors[key].shape, tensors[key].dtype) for key in keys}
 
 
 def _loss_note(component: Component, lost: list[str], layout: str, *, is_main: bool) -> str:
@@ -118,7 +115,7 @@ def _loss_note(component: Component, lost: list[str], layout: str, *, is_main: b
         return f"Left out {count} with no place in the {layout} layout: {names}"
     return (
         f"Left out {component.title} ({component.prefix}*, {count}): "
-        f"the {layout} layout keeps it in a separate file."
+        "it is loaded from a file or folder of its own."
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Any, Literal
 
 from msgspec import Struct, field
@@ -24,8 +25,9 @@ class Layout(_Table, frozen=True):
     marks: Patterns = ()
     lacks: Patterns = ()
     when: str = ""
+    after: str = ""
     aoa: str = ""
-    back: str = ""
+    more: str = ""
     unused: Patterns = ()
 
 
@@ -54,7 +56,7 @@ class Adapters(_Table, frozen=True):
 
     modules: Patterns = ()
     inputs: dict[str, tuple[int, ...]] = field(default_factory=dict)
-    depths: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    depths: dict[str, int] = field(default_factory=dict)
 
 
 class Family(_Table, frozen=True, eq=False):
@@ -67,6 +69,7 @@ class Family(_Table, frozen=True, eq=False):
     gguf_architecture: str | None = None
     blocks: Patterns = ()
     sensitive: Patterns = ()
+    unmapped: Patterns = ()
     widens: Patterns = ()
     transposed: Patterns = ()
     optional: dict[str, Patterns] = field(default_factory=dict)
@@ -78,14 +81,22 @@ class Family(_Table, frozen=True, eq=False):
     def __repr__(self) -> str:
         return f"Family({self.name!r})"
 
-    def layout(self, name: str) -> Layout:
+    @property
+    def has_diffusers_names(self) -> bool:
+        """Whether the native names are diffusers' own, so that only the packaging differs."""
+        return DIFFUSERS in self.layouts and not self.program(DIFFUSERS)
+
+    def layout(self, name: str, model: Path | None = None) -> Layout:
         if name not in self.layouts:
             raise RefusalError(
                 f"{self.title} has no layout called {name}",
+                file=model,
                 remedy=f"Its layouts are: {', '.join(self.layouts)}.",
             )
         return self.layouts[name]
 
     def program(self, layout: str) -> str:
         """AOA text from the native naming to this one. It is empty where the names are the same."""
-        return self.layout(layout).aoa
+        own = self.layout(layout)
+        texts = (own.after and self.program(own.after), own.aoa, own.more)
+        return "\n".join(text.strip() + "\n" for text in texts if text)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import operator
 from collections.abc import Callable, Mapping
+from functools import lru_cache
 from typing import Any, Protocol
 
 from ..geometry import Shape
@@ -22,7 +23,7 @@ _OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
     ast.Gt: operator.gt,
     ast.Not: operator.not_,
 }
-_FUNCTIONS = ("has", "size", "axes", "count", "numbers")
+_FUNCTIONS = ("has", "size", "axes", "count", "numbers", "under")
 _SYNTAX = (
     *_OPERATORS,
     *(ast.Constant, ast.List, ast.Call, ast.Name, ast.Load, ast.IfExp),
@@ -39,6 +40,7 @@ class NoAnswerError(Exception):
     """The formula asks about a tensor or an axis that this model does not have."""
 
 
+@lru_cache(maxsize=512)
 def parse(formula: str) -> ast.expr:
     """Raises ValueError for anything but the few forms that `Shapes.value` computes."""
     try:
@@ -80,6 +82,10 @@ class Shapes:
 
     def count(self, pattern: str) -> int:
         return len(self.numbers(pattern))
+
+    def under(self, pattern: str) -> bool:
+        """Whether the prefix starts with this module."""
+        return bool(within((pattern,)).match(self._prefix))
 
     def value(self, formula: str) -> Any:
         try:

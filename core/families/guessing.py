@@ -59,9 +59,9 @@ def _has_published_inputs(family: Family, inputs: Mapping[str, int | None]) -> b
 
 def _has_published_depth(family: Family, inputs: Mapping[str, int | None]) -> bool:
     """An adapter may leave out the last blocks, so only too many blocks rule a family out."""
-    for pattern, published in family.adapters.depths.items():
+    for pattern, depth in family.adapters.depths.items():
         matches = map(compiled((underscored(pattern),), "_").match, inputs)
         numbers = {int(match[match.lastindex]) for match in matches if match and match.lastindex}
-        if numbers and max(numbers) >= max(published):
+        if numbers and max(numbers) >= depth:
             return False
     return True

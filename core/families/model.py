@@ -9,10 +9,10 @@ from os import PathLike
 from typing import get_args
 
 from ..geometry import Shape
-from ..storage import Checkpoint, open_checkpoint
+from ..storage import Checkpoint, WeightSet, open_checkpoint
 from .catalog import all_families
 from .component import Component
-from .family import NATIVE, Role
+from .family import DIFFUSERS, NATIVE, Role
 from .recognition import recognise
 
 _ROLES = get_args(Role)
@@ -32,6 +32,10 @@ def open_model(location: str | PathLike[str]) -> Model:
     return Model.of(open_checkpoint(location))
 
 
+def _is_diffusers_folder(weights: WeightSet | None) -> bool:
+    return weights is not None and "_class_name" in (weights.config or ())
+
+
 @dataclass(frozen=True, eq=False)
 class Model:
     """The main component comes first, and the keys of no known family last."""
@@ -47,6 +51,8 @@ class Model:
         for (family, layout, prefix), keys in found.items():
             is_encoder = has_denoiser or prefix.startswith("text_encoder")
             role = "text" if family.role == "language" and is_encoder else family.role
+            if _is_diffusers_folder(checkpoint.set_of(prefix)) and family.has_diffusers_names:
+                layout = DIFFUSERS
             components.append(Component(checkpoint, role, family, layout, prefix, tuple(keys)))
         components.sort(key=lambda each: (_ROLES.index(each.role), each.prefix))
         if others or not components:

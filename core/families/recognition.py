@@ -102,7 +102,9 @@ def _outer(prefix: str) -> list[str]:
 
 
 def _is_part(inner: Sighting, outer: Sighting | None) -> bool:
-    """A language model's towers and inner modules are not components of their own."""
+    """Only a denoiser has other components under its prefix, when that prefix is empty."""
     return outer is not None and (
-        outer.prefix == inner.prefix or outer.family.role in ("language", inner.family.role)
+        outer.prefix == inner.prefix
+        or outer.family.role != "denoiser"
+        or inner.family.role == "denoiser"
     )
