@@ -12,6 +12,9 @@ if TYPE_CHECKING:
     from .engine.report import Report
     from .engine.workers import Progress
     from .inspection import inspect
+    from .live.blocks import stream_blocks
+    from .live.memory import clone_to, memory_use, move
+    from .live.modules import fuse_module
     from .live.state_dicts import fuse_state_dict
 
 __all__ = [
@@ -19,11 +22,16 @@ __all__ = [
     "Progress",
     "RefusalError",
     "Report",
+    "clone_to",
     "convert",
     "fuse",
+    "fuse_module",
     "fuse_state_dict",
     "inspect",
+    "memory_use",
+    "move",
     "remap",
+    "stream_blocks",
 ]
 
 _HOMES = {
@@ -31,6 +39,9 @@ _HOMES = {
     "engine.report": ("Report",),
     "engine.workers": ("Progress",),
     "inspection": ("inspect",),
+    "live.blocks": ("stream_blocks",),
+    "live.memory": ("clone_to", "memory_use", "move"),
+    "live.modules": ("fuse_module",),
     "live.state_dicts": ("fuse_state_dict",),
 }
 

@@ -6,18 +6,18 @@ import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, TypedDict, Unpack
+from typing import TypedDict, Unpack
 
-from .engine.report import Report, describe
+from .aoa import collector_paused
+from .engine.executor import execute, rehearse
+from .engine.report import Report
+from .engine.workers import Progress
 from .families import open_model
 from .plan.mapping import read_program
 from .plan.plan import Plan
 from .plan.planner import LoraSource, open_stack, plan_recipe
 from .plan.recipe import DEFAULT_MEMORY, AoaSource, Recipe, Resources, Sharding
 from .units import as_size
-
-if TYPE_CHECKING:
-    from .engine.workers import Progress
 
 Location = str | PathLike[str]
 
@@ -57,10 +57,7 @@ def fuse(
     skips = {"skip_absent": skip_absent, "skip_unmatched": skip_unmatched}
     plan = plan_job(model, loras, output, options, **skips)
     if options.get("dry_run"):
-        plan.destination.check()
-        return describe(plan)
-    from .engine.executor import execute
-
+        return rehearse(plan)
     return execute(plan, progress=options.get("progress"), cancel=options.get("cancel"))
 
 
@@ -91,7 +88,8 @@ def plan_job(
     **skips: bool,
 ) -> Plan:
     recipe = _recipe(model, output, options)
-    return plan_recipe(recipe, open_model(model), open_stack(loras, **skips))
+    with collector_paused():
+        return plan_recipe(recipe, open_model(model), open_stack(loras, **skips))
 
 
 def _recipe(model: Location, output: Location, options: WriteOptions) -> Recipe:

@@ -1,4 +1,5 @@
 import os
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -54,11 +55,33 @@ def _cuda_is_usable():
     return torch.cuda.is_available()
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-def device(request):
-    return request.param
+_ON_CUDA = [pytest.param(name, marks=pytest.mark.cuda) for name in ("cuda", "cuda-without-triton")]
+
+
+@pytest.fixture(params=["cpu", "cpu-as-gpu", *_ON_CUDA])
+def device(request, monkeypatch):
+    """Each way of computing. "cpu-as-gpu" runs the GPU's lane on torch's CPU tensors."""
+    import torch
+
+    from tensorweld.core.engine import devices
+    from tensorweld.core.engine.gpu import lane, torch_maths
+
+    if request.param == "cpu-as-gpu":
+        stand_in = partial(lane.GpuLane, torch.device("cpu"), torch_maths)
+        monkeypatch.setattr(devices, "CpuLane", stand_in)
+    elif request.param == "cuda-without-triton":
+        monkeypatch.setattr(lane, "best_maths", lambda _: torch_maths)
+    return request.param.split("-")[0]
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not _cuda_is_usable():
         pytest.skip("needs an NVIDIA GPU and a CUDA build of torch")
+
+
+@pytest.fixture
+def job(tmp_path):
+    """A small Flux model and a LoRA for it, on disk."""
+    from tests.support.jobs import make_job
+
+    return make_job(tmp_path)

@@ -56,7 +56,7 @@ def fuse(
             "--lora",
             "-l",
             metavar="LORA[:STRENGTH]",
-            help="A file or PEFT folder. Repeatable. Add :text=0.5 for the text encoders' strength.",
+            help="A file or PEFT folder. Repeatable. :text=0.5 sets the text encoders apart.",
         ),
     ],
     skip_absent: Annotated[

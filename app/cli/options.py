@@ -30,7 +30,8 @@ class Writing:
     dtype: Annotated[
         str,
         _option(
-            "keep (default), bf16, fp16, fp32, fp8, fp8-e5m2, fp8-scaled, or a GGUF type such as q8_0.",
+            "keep (default), bf16, fp16, fp32, fp8, fp8-e5m2, fp8-scaled, "
+            "or a GGUF type such as q8_0.",
             metavar="TYPE",
         ),
     ] = "keep"

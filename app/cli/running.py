@@ -5,7 +5,8 @@ from __future__ import annotations
 from pathlib import Path
 
 from ...core.aoa import slice_table
-from ...core.engine.report import describe
+from ...core.engine.executor import execute, rehearse
+from ...core.engine.team import launched_team
 from ...core.errors import RefusalError, refusing_os_errors
 from ...core.plan.plan import Plan
 from ...core.storage.staging import refuse_overwriting
@@ -18,12 +19,8 @@ def run_plan(plan: Plan, writing: Writing) -> None:
     if writing.report:
         _check_report_path(writing.report, plan)
     if writing.dry_run:
-        plan.destination.check()
-        report = describe(plan)
+        report = rehearse(plan)
     else:
-        from ...core.engine.executor import execute
-        from ...core.engine.team import launched_team
-
         with launched_team() as team, progress_bar() as progress:
             report = execute(plan, progress=None if team.rank else progress, team=team)
         if team.rank:

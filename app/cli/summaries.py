@@ -24,10 +24,12 @@ def report_lines(report: Report) -> Iterator[str]:
         yield f"Wrote {report.output} ({size}) in {report.seconds:.1f} s, {speed}"
     for lora in report.loras:
         layers = f"{lora.layers_applied:,}/{lora.layers:,} layers"
-        yield f"  {lora.name} at {lora.strength:g}: {layers}, changes {counted(lora.tensors_changed, 'tensor')}"
+        changed = counted(lora.tensors_changed, "tensor")
+        yield f"  {lora.name} at {lora.strength:g}: {layers}, changes {changed}"
         yield from _listed("left out", lora.left_out, "    ")
     if report.fidelity:
-        yield f"  Update kept: {report.fidelity.kept:.1%}; rounding noise: {report.fidelity.noise:.2f} × the update"
+        kept, noise = report.fidelity.kept, report.fidelity.noise
+        yield f"  Update kept: {kept:.1%}; rounding noise: {noise:.2f} × the update"
     yield from _listed("Dropped", report.dropped, "  ")
     yield from _listed("Added, with no source", report.added, "  ")
     yield from (f"  Note: {note}" for note in report.notes)

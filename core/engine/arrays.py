@@ -38,8 +38,15 @@ def tensor_codes(tensor: Any, dtype: DType) -> Array:
     flat = tensor.view(-1).as_strided((tensor.numel(),), (1,))
     if flat.device.type == "cpu":
         return as_codes(flat.view(torch.uint8).numpy(), dtype)
+    return flat.view(torch_code_type(dtype))
+
+
+def torch_code_type(dtype: DType) -> Any:
+    import torch
+
     # torch can do little with unsigned types wider than a byte.
-    return flat.view(getattr(torch, code_type(dtype).replace("uint", "int", dtype.bits > 8)))
+    name = code_type(dtype)
+    return getattr(torch, name.removeprefix("u") if dtype.bits > 8 else name)
 
 
 def element_strides(array: Array) -> Sequence[int]:
@@ -55,9 +62,9 @@ def strided(array: Array, shape: Sequence[int], strides: Sequence[int]) -> Array
 
 def assign(target: Array, values: Array) -> None:
     if not on_host(target):
-        target.copy_(_as_tensor(values, target))
+        target.copy_(as_tensor(values, target))
     elif not on_host(values):
-        _as_tensor(target, values).copy_(values)
+        as_tensor(target, values).copy_(values)
     elif target.ndim == 2 and values.strides[0] < values.strides[1] and target.size >= _TURN_FROM:
         from .cpu.transpose import copy_turned
 
@@ -66,7 +73,7 @@ def assign(target: Array, values: Array) -> None:
         target[...] = values
 
 
-def _as_tensor(array: Array, like: Any) -> Any:
+def as_tensor(array: Array, like: Any) -> Any:
     import torch
 
     return torch.from_numpy(array).view(like.dtype) if on_host(array) else array

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import re
+import shutil
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from math import prod
 
 import psutil
 
 from ..errors import RefusalError
-from ..plan.patches import Patch
+from ..plan.plan import Plan
 from ..plan.recipe import Resources
 from ..units import format_size
 from .cpu.lane import CpuLane
@@ -28,6 +30,16 @@ _LANE_BYTES = 2 * _TILE + 24 * _MIB
 _MAX_LANES = 12
 _BAND_LANES = 4
 
+MIN_VRAM = 200_000_000
+"""What one lane may hold on a GPU: a cell in and out, its update and their temporaries."""
+_GPU_CELL = 8 * _MIB
+_RESIDENT_CELL = 64 * _MIB
+_GPU_LANE_BYTES = 100_000_000
+_GPU_LANES = 6
+_RESIDENT_LANES = 2
+_GPU_START_SECONDS = 5
+_DISK_BYTES_PER_SECOND = 2e9
+
 
 @dataclass(frozen=True, slots=True)
 class Device:
@@ -37,15 +49,80 @@ class Device:
     lane: Callable[[Ledger], Lane]
 
 
-def choose_device(resources: Resources, patches: Sequence[Patch], *, bands: bool = False) -> Device:
-    """`bands` says that large tensors are permuted, which wants few lanes with large buffers."""
-    name = resources.device.lower()
-    if not re.fullmatch(r"auto|cpu|mps|cuda(:\d{1,3})?", name):
+def check_resources(resources: Resources) -> None:
+    if not re.fullmatch(r"auto|cpu|mps|cuda(:\d{1,2})?", resources.device.lower()):
         remedy = "Choose from auto, cpu, cuda, cuda:N and mps."
         raise RefusalError(f"there is no device {resources.device!r}", remedy=remedy)
     if resources.memory < MIN_MEMORY:
         raise RefusalError(f"the memory budget must be at least {format_size(MIN_MEMORY)}")
-    return cpu_device(resources, patches, bands=bands)
+    if resources.vram is not None and resources.vram < MIN_VRAM:
+        raise RefusalError(f"the GPU memory budget must be at least {format_size(MIN_VRAM)}")
+    if resources.threads is not None and resources.threads < 1:
+        raise RefusalError("a job needs at least one thread")
+
+
+def choose_device(plan: Plan, name: str | None = None, *, resident: bool = False) -> Device:
+    """`name` overrides the recipe's. `resident` says that inputs and outputs are on that device."""
+    resources = plan.recipe.resources
+    check_resources(resources)
+    name = name or resources.device.lower()
+    if name == "auto":
+        name = "cuda" if _gpu_is_faster(plan) else "cpu"
+    return cpu_device(plan) if name == "cpu" else _gpu_device(plan, name, resident)
+
+
+def cpu_device(plan: Plan) -> Device:
+    resources = plan.recipe.resources
+    shared, own = _factor_room(plan, _TILE)
+    room, lane_bytes = resources.memory - shared, _LANE_BYTES + own
+    # Two lanes more than cores keep the cores busy while the disk is waited for.
+    wanted = min(_BAND_LANES if _needs_bands(plan) else _MAX_LANES, _usable_cores() + 2)
+    lanes = max(1, min(resources.threads or wanted, room // lane_bytes))
+    band = _TILE + max(0, room // lanes - lane_bytes)
+    return Device("cpu", lanes, TileSizes(_CPU_CELL, _TILE, band), CpuLane)
+
+
+def _gpu_device(plan: Plan, name: str, resident: bool) -> Device:
+    import torch
+
+    from .gpu.lane import GpuLane, best_maths
+
+    name = "cuda:0" if name == "cuda" else name
+    usable = [each for each, _ in available_devices()]
+    if name not in usable and name.removesuffix(":0") not in usable:
+        built = "This torch was built without CUDA. " if not torch.version.cuda else ""
+        remedy = f"{built}Choose from {', '.join(usable)}."
+        raise RefusalError(f"the device {name} is not available", remedy=remedy)
+    device = torch.device("mps:0" if name == "mps" else name)
+    resources = plan.recipe.resources
+    if resources.memory < _GPU_LANE_BYTES:
+        raise RefusalError(f"a GPU needs a memory budget of {format_size(_GPU_LANE_BYTES)} or more")
+    # With nothing to copy, launches cost more than passes, so cells are as large as can be.
+    low_rank = all(patch.operation.rank for patch in plan.patches)
+    cell = _RESIDENT_CELL if resident and low_rank and resources.vram is None else _GPU_CELL
+    wanted = resources.threads or (_RESIDENT_LANES if resident else _GPU_LANES)
+    lanes = min(wanted, resources.memory // _GPU_LANE_BYTES)
+    if resources.vram is not None:
+        shared, own = _factor_room(plan, cell)
+        lanes = min(lanes, (resources.vram - 2 * shared) // (MIN_VRAM + 2 * own))
+    # Apple's GPU has one queue, and its backend is not safe to drive from several threads.
+    lanes = 1 if device.type == "mps" else max(1, lanes)
+    sizes = TileSizes(cell, 2 * cell, resources.memory // lanes - _GPU_LANE_BYTES + 2 * cell)
+    return Device(name, lanes, sizes, partial(GpuLane, device, best_maths(device)))
+
+
+def _gpu_is_faster(plan: Plan) -> bool:
+    """A GPU pays when the CPU would keep the disk waiting for longer than CUDA takes to start."""
+    nanoseconds = sum(
+        patch.frame.size * (0.3 + 0.008 * rank if (rank := patch.operation.rank) else 2.0)
+        for patch in plan.patches
+    )
+    cpu_seconds = nanoseconds / 1e9 / min(_MAX_LANES, _usable_cores())
+    if cpu_seconds < plan.size / _DISK_BYTES_PER_SECOND + _GPU_START_SECONDS:
+        return False
+    if plan.recipe.resources.memory < _GPU_LANE_BYTES or not shutil.which("nvidia-smi"):
+        return False
+    return any(name.startswith("cuda") for name, _ in available_devices())
 
 
 def available_devices() -> list[tuple[str, str]]:
@@ -58,16 +135,16 @@ def available_devices() -> list[tuple[str, str]]:
     return [("auto", "Automatic"), ("cpu", "CPU"), *found, *apple]
 
 
-def cpu_device(resources: Resources, patches: Sequence[Patch], *, bands: bool = False) -> Device:
-    room = max(_LANE_BYTES, resources.memory - factor_bytes(patches))
-    # Two lanes more than cores keep the cores busy while the disk is waited for.
-    wanted = resources.threads or min(_BAND_LANES if bands else _MAX_LANES, usable_cores() + 2)
-    lanes = max(1, min(wanted, room // _LANE_BYTES))
-    band = room // lanes - _LANE_BYTES + _TILE
-    return Device("cpu", lanes, TileSizes(_CPU_CELL, _TILE, band), CpuLane)
+def _needs_bands(plan: Plan) -> bool:
+    """Large permuted tensors want few lanes with large buffers."""
+    return any(
+        len(piece.runs) > 1 and piece.runs[0].stride < piece.runs[-1].stride and piece.size > _TILE
+        for mosaic in plan.tensors.values()
+        for piece in mosaic.pieces
+    )
 
 
-def usable_cores() -> int:
+def _usable_cores() -> int:
     process = psutil.Process()
     return (
         len(process.cpu_affinity() or [0])
@@ -76,11 +153,18 @@ def usable_cores() -> int:
     )
 
 
-def factor_bytes(patches: Sequence[Patch]) -> int:
-    """Room for the factors in use: those of two tensors, as loaded and as stacked."""
-    floats: Counter[str] = Counter()
-    for patch in patches:
+def factor_bytes(plan: Plan) -> Counter[str]:
+    """For each patched tensor, what its factors take as loaded and as stacked."""
+    sizes: Counter[str] = Counter()
+    for patch in plan.patches:
         shape = patch.frame.shape
         for key in patch.frame.sources:
-            floats[key] += (patch.operation.rank or 0) * (sum(shape[:1]) + prod(shape[1:]))
-    return 16 * max(floats.values(), default=0)
+            sizes[key] += 8 * (patch.operation.rank or 0) * (sum(shape[:1]) + prod(shape[1:]))
+    return sizes
+
+
+def _factor_room(plan: Plan, tile: int) -> tuple[int, int]:
+    """Room for the factors in use: those of two large tensors, and a small one's for each lane."""
+    sizes, tensors = factor_bytes(plan), plan.model.checkpoint.tensors
+    shares = (size * tile // max(tile, prod(tensors[key].shape)) for key, size in sizes.items())
+    return 2 * max(sizes.values(), default=0), max(shares, default=0)

@@ -6,6 +6,7 @@ import os
 import shutil
 import threading
 import zlib
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
@@ -16,17 +17,15 @@ from ..plan.plan import OutputFile, Plan
 from ..storage import InputFile
 from ..storage.direct import PAGE
 from ..storage.writing import FileWriter, preallocate
-from .devices import Device, choose_device, cpu_device
+from .devices import Device, check_resources, choose_device, cpu_device, factor_bytes
 from .lane import DeviceFullError, Lane
 from .ledger import DISK
-from .report import Report, make_report
+from .report import Report, describe, make_report
 from .rounding import Tally
 from .team import Team
 from .tiles import FileCopy, Tile, Tiler
 from .updates import PatchIndex
-from .workers import Monitor, Progress, Task, run_tasks
-
-_BANDS_FROM = 1 << 22
+from .workers import Monitor, Progress, Ring, Task, run_tasks
 
 
 def execute(
@@ -41,7 +40,7 @@ def execute(
     destination = plan.destination
     total = sum(file.size - len(file.header) for file in plan.files)
     monitor = Monitor(total // team.size, progress, cancel)
-    device = choose_device(plan.recipe.resources, plan.patches, bands=_needs_bands(plan))
+    device = choose_device(plan)
     with ExitStack() as stage:
 
         def begin() -> object:
@@ -60,7 +59,7 @@ def execute(
                     raise RefusalError(f"{device.name} is out of memory") from None
                 monitor.notes.append(f"{device.name} is out of memory, so the CPU did the work.")
                 monitor.done, monitor.tallies = 0, {}
-                device = cpu_device(plan.recipe.resources, plan.patches, bands=_needs_bands(plan))
+                device = cpu_device(plan)
                 _write_share(plan, device, monitor, team, total)
             _check_inputs(plan)
             return monitor.tallies
@@ -84,12 +83,11 @@ def execute(
     return make_report(plan, monitor, device.name)
 
 
-def _needs_bands(plan: Plan) -> bool:
-    return any(
-        piece.size > _BANDS_FROM and piece.runs[0].stride < piece.runs[-1].stride
-        for mosaic in plan.tensors.values()
-        for piece in mosaic.pieces
-    )
+def rehearse(plan: Plan) -> Report:
+    """Refuse whatever `execute` would refuse before it starts, and write nothing."""
+    check_resources(plan.recipe.resources)
+    plan.destination.check()
+    return describe(plan)
 
 
 def _create_files(plan: Plan, root: Path) -> None:
@@ -112,14 +110,14 @@ def _write_share(plan: Plan, device: Device, monitor: Monitor, team: Team, total
     """Write this rank's stretch of the output's data."""
     patches = PatchIndex(plan.model.checkpoint.tensors, plan.patches)
     tiler = Tiler(patches, device.sizes, plan.recipe.rounding, plan.recipe.seed)
-    destination = plan.destination
+    destination, factors = plan.destination, factor_bytes(plan)
     writers = [FileWriter(destination.staged / file.name) for file in plan.files]
 
     def tasks() -> Iterator[Task]:
         done = 0
         for file, writer in zip(plan.files, writers, strict=True):
             position = len(file.header)
-            for batch in _batches(file, tiler):
+            for batch in _batches(file, tiler, factors):
                 size = sum(tile.size for tile in batch)
                 if done * team.size // total == team.rank:
                     yield Task(size, partial(_write_batch, writer, position, size, batch))
@@ -128,22 +126,26 @@ def _write_share(plan: Plan, device: Device, monitor: Monitor, team: Team, total
     with refusing_os_errors(destination.path, "write it"), ExitStack() as opened:
         for writer in writers:
             opened.enter_context(closing(writer))
-        run_tasks(tasks(), device, monitor)
+        run_tasks(tasks(), opened.enter_context(closing(Ring(device, monitor.ledger))), monitor)
         for writer in writers:
             writer.finish()
 
 
-def _batches(file: OutputFile, tiler: Tiler) -> Iterator[list[Tile]]:
-    """Neighbouring tiles, gathered so that small tensors share their reads and writes."""
+def _batches(file: OutputFile, tiler: Tiler, factors: Counter[str]) -> Iterator[list[Tile]]:
+    """Neighbouring tiles, gathered so that small tensors share their reads and writes.
+
+    A batch holds its tensors' factors until it is written, so they count towards its size.
+    """
     limit = tiler.sizes.tile
     batch: list[Tile] = []
     size = 0
     for key, mosaic in file.tensors.items():
+        held = sum(factors[source] for source in mosaic.sources) if factors else 0
         for tile in tiler.tiles(key, mosaic):
-            if batch and size + tile.size > limit:
+            if batch and size + tile.size + held > limit:
                 yield batch
                 batch, size = [], 0
-            size += tile.size
+            size += tile.size + held
             if batch and isinstance(batch[-1], FileCopy) and (joined := batch[-1].joined(tile)):
                 batch[-1] = joined
             else:

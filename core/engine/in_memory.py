@@ -1,43 +1,74 @@
-"""Carrying out a plan into tensors instead of files, with the same tiles."""
+"""Carrying out a plan into torch tensors instead of files, with the same tiles."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from ..errors import RefusalError
 from ..plan.plan import Plan
+from ..storage import MemoryTensor
 from .arrays import Array, tensor_codes
 from .devices import choose_device
-from .lane import Lane
+from .lane import DeviceFullError, Lane
+from .ledger import Ledger
 from .rounding import Tally
 from .tiles import Tile, Tiler
 from .updates import PatchIndex
-from .workers import Monitor, Task, run_tasks
+from .workers import Monitor, Ring, Task, run_tasks
 
 
-def fill_tensors(plan: Plan, targets: Mapping[str, Any], monitor: Monitor) -> None:
-    """Write some of the plan's outputs into contiguous tensors, each computed where it lives."""
-    by_device: dict[str, dict[str, Any]] = defaultdict(dict)
-    for key, target in targets.items():
-        by_device[str(target.device)][key] = target
-    for name, own in by_device.items():
-        device = choose_device(replace(plan.recipe.resources, device=name), plan.patches)
-        patches = PatchIndex(plan.model.checkpoint.tensors, plan.patches)
-        tiler = Tiler(patches, device.sizes, plan.recipe.rounding, plan.recipe.seed)
-        run_tasks(_tasks(plan, own, tiler), device, monitor)
+class TensorFiller:
+    """Makes a plan's outputs, a few at a time if wanted, each on the device that is to hold it.
 
+    A recipe that names a device has that one compute the outputs that live on the host.
+    """
 
-def _tasks(plan: Plan, targets: Mapping[str, Any], tiler: Tiler) -> Iterator[Task]:
-    for key, target in targets.items():
-        mosaic = plan.tensors[key]
-        codes, start = tensor_codes(target.detach(), mosaic.dtype), 0
-        for tile in tiler.tiles(key, mosaic):
-            stop = start + tile.size * 8 // mosaic.dtype.bits
-            yield Task(tile.size, partial(_fill, tile, codes[start:stop]))
-            start = stop
+    def __init__(self, plan: Plan, ledger: Ledger) -> None:
+        self._plan, self._ledger = plan, ledger
+        self._patches = PatchIndex(plan.model.checkpoint.tensors, plan.patches)
+        self._rings: dict[str, Ring] = {}
+
+    def fill(self, targets: Mapping[str, Any], monitor: Monitor) -> None:
+        """Targets are contiguous, have their outputs' shapes and types, and overlap no input."""
+        by_place: dict[str, dict[str, Any]] = defaultdict(dict)
+        for key, target in targets.items():
+            by_place[str(target.device)][key] = target
+        recipe = self._plan.recipe
+        for place, own in by_place.items():
+            ring = self._ring(place)
+            tiler = Tiler(self._patches, ring.device.sizes, recipe.rounding, recipe.seed)
+            try:
+                run_tasks(self._tasks(own, tiler), ring, monitor)
+            except DeviceFullError:
+                raise RefusalError(f"{ring.device.name} is out of memory") from None
+
+    def close(self) -> None:
+        for ring in self._rings.values():
+            ring.close()
+
+    def _ring(self, place: str) -> Ring:
+        if place not in self._rings:
+            asked = self._plan.recipe.resources.device
+            name = asked if place == "cpu" and asked != "auto" else place
+            resident = name == place and all(
+                isinstance(source, MemoryTensor) and str(source.tensor.device) == place
+                for source in self._plan.model.checkpoint.tensors.values()
+            )
+            device = choose_device(self._plan, name, resident=resident)
+            self._rings[place] = Ring(device, self._ledger)
+        return self._rings[place]
+
+    def _tasks(self, targets: Mapping[str, Any], tiler: Tiler) -> Iterator[Task]:
+        for key, target in targets.items():
+            mosaic = self._plan.tensors[key]
+            codes, start = tensor_codes(target.detach(), mosaic.dtype), 0
+            for tile in tiler.tiles(key, mosaic):
+                stop = start + tile.size * 8 // mosaic.dtype.bits
+                yield Task(tile.size, partial(_fill, tile, codes[start:stop]))
+                start = stop
 
 
 def _fill(tile: Tile, out: Array, lane: Lane) -> list[tuple[str, Tally]]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from math import prod
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ from ..dtypes import DType
 from ..geometry import Shape
 from ..storage.direct import PAGE
 from ..storage.reading import Reader
-from .arrays import Array
+from .arrays import Array, assign, on_host
 from .ledger import DISK, HOST, Ledger
 from .rounding import Tally
 
@@ -68,7 +68,7 @@ class Lane(ABC):
 
     def running(self) -> AbstractContextManager[object]:
         """The block in which a thread uses the lane."""
-        return nullcontext()
+        return np.errstate(all="ignore")  # an update that overflows is refused by its tally
 
     def finish(self) -> None:  # noqa: B027
         """Wait until all that this lane started is done, and other lanes can use the results."""
@@ -76,6 +76,16 @@ class Lane(ABC):
     def close(self) -> None:
         self.reader.close()
         self._buffers.clear()
+
+    def to_host(self, slot: str, array: Array) -> np.ndarray:
+        """A flat array where host kernels can read it: itself, or a copy in the slot."""
+        if on_host(array):
+            return array
+        dtype = str(array.dtype).replace("torch.int", "uint").removeprefix("torch.")
+        host = self.buffer(slot, array.nbytes).view(dtype)
+        assign(host, array)
+        self.ledger.move(str(array.device), self.host_place, host.nbytes)
+        return host
 
     def zeros(self, shape: Shape) -> Array:
         array = self.new(prod(shape))
@@ -92,10 +102,6 @@ class Lane(ABC):
 
     @abstractmethod
     def asarray(self, values: np.ndarray) -> Array: ...
-
-    @abstractmethod
-    def to_host(self, slot: str, array: Array) -> np.ndarray:
-        """A flat array where host kernels can read it: itself, or a copy in the slot."""
 
     @abstractmethod
     def decode(self, codes: Codes, out: Array) -> None:

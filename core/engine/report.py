@@ -101,9 +101,10 @@ def make_report(plan: Plan, monitor: Monitor, device: str) -> Report:
     clipped = {key: tally.clipped for key, tally in tallies.items() if tally.clipped}
     notes = [*plan.notes, *monitor.notes]
     if clipped:
+        values, tensors = counted(sum(clipped.values()), "value"), counted(len(clipped), "tensor")
         notes.append(
-            f"{counted(sum(clipped.values()), 'value')} in {counted(len(clipped), 'tensor')}, such as "
-            f"{next(iter(clipped))}, lay beyond the output type's range and became its largest value."
+            f"{values} in {tensors}, such as {next(iter(clipped))}, lay beyond the output type's "
+            "range and became its largest value."
         )
     return replace(
         describe(plan),

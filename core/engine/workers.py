@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from contextlib import closing
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -50,7 +50,7 @@ class Task(NamedTuple):
 
 @dataclass
 class Monitor:
-    """A job's link to its caller, and what it has found out. `progress` runs on the caller's thread."""
+    """A job's link to its caller, and its findings. `progress` runs on the caller's thread."""
 
     total: int
     progress: Callable[[Progress], object] | None = None
@@ -75,7 +75,33 @@ class Monitor:
         self.tallies[key] = self.tallies[key].plus(tally) if key in self.tallies else tally
 
 
-def run_tasks(tasks: Iterator[Task], device: Device, monitor: Monitor) -> None:
+class Ring:
+    """A device's lanes, which keep their buffers from one run of tasks to the next."""
+
+    def __init__(self, device: Device, ledger: Ledger) -> None:
+        self.device, self._ledger = device, ledger
+        self._idle: list[Lane] = []
+
+    @contextmanager
+    def borrow(self) -> Iterator[Lane]:
+        try:
+            lane = self._idle.pop()
+        except IndexError:
+            lane = self.device.lane(self._ledger)
+        try:
+            with lane.running():
+                yield lane
+        except BaseException:
+            lane.close()
+            raise
+        self._idle.append(lane)
+
+    def close(self) -> None:
+        while self._idle:
+            self._idle.pop().close()
+
+
+def run_tasks(tasks: Iterator[Task], ring: Ring, monitor: Monitor) -> None:
     """Raises `DeviceFullError` if not even one lane fits on the device."""
     lock, stop = threading.Lock(), threading.Event()
     given_back: list[Task] = []
@@ -84,7 +110,7 @@ def run_tasks(tasks: Iterator[Task], device: Device, monitor: Monitor) -> None:
         """Whether the lane lasted to the end."""
         task = None
         try:
-            with closing(device.lane(monitor.ledger)) as lane, lane.running():
+            with ring.borrow() as lane:
                 while not stop.is_set():
                     with lock:
                         task = given_back.pop() if given_back else next(tasks, None)
@@ -101,6 +127,7 @@ def run_tasks(tasks: Iterator[Task], device: Device, monitor: Monitor) -> None:
             return False
         return True
 
+    device = ring.device
     lanes = device.lanes
     monitor.check_in()
     with ThreadPoolExecutor(lanes, thread_name_prefix="tensorweld") as pool:

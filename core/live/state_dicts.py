@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Unpack
 
+import numpy as np
 import torch
 
-from ..engine.in_memory import fill_tensors
-from ..engine.workers import Monitor, Progress
 from ..errors import RefusalError
 from ..families import Model
-from ..geometry import Mosaic
-from ..plan.planner import LoraSource, open_stack, plan_recipe
-from ..plan.recipe import Recipe
+from ..plan.planner import LoraSource, plan_recipe
 from ..storage import Checkpoint
+from .jobs import Layouts, LiveOptions, StateDict, fill, fits, open_job, output_layouts
+from .memory import overlapping
 
-StateDict = dict[str, torch.Tensor]
+_HUGE_PAGES_FROM = 1 << 22
 
 
 def fuse_state_dict(
@@ -26,32 +24,62 @@ def fuse_state_dict(
     dtype: str | torch.dtype | None = None,
     out: StateDict | None = None,
     *,
-    rounding: str = "auto",
-    seed: int = 0,
-    skip_absent: bool = False,
-    skip_unmatched: bool = False,
-    progress: Callable[[Progress], object] | None = None,
-    cancel: threading.Event | None = None,
+    device: str | torch.device | None = None,
+    **options: Unpack[LiveOptions],
 ) -> StateDict:
-    stack = open_stack(loras, skip_absent=skip_absent, skip_unmatched=skip_unmatched)
-    recipe = Recipe(dtype=dtype_option(dtype), rounding=rounding, seed=seed)
+    """The fused tensors, each on its input's device. The inputs are neither changed nor shared.
+
+    `out` is an earlier result, or any dict of tensors to write into; it is updated and returned.
+    `device` names a GPU to compute the tensors that live on the host.
+    """
+    recipe, stack = open_job(loras, options, dtype, device)
     plan = plan_recipe(recipe, Model.of(Checkpoint.from_state_dict(state_dict)), stack)
-    home = next(iter(state_dict.values())).device
+    layouts = output_layouts(plan)
+    reusable = _reusable(state_dict, out or {}, layouts)
     targets = {
-        key: empty_like(mosaic, state_dict[key].device if key in state_dict else home)
-        for key, mosaic in plan.tensors.items()
+        key: reusable[key] if key in reusable else new_tensor(*layout, _home(key, state_dict))
+        for key, layout in layouts.items()
     }
-    fill_tensors(plan, targets, Monitor(plan.size, progress, cancel))
-    return targets
+    fill(plan, targets, options)
+    if out is None:
+        return targets
+    out.clear()
+    out.update(targets)
+    return out
 
 
-def dtype_option(dtype: str | torch.dtype | None) -> str:
-    from ..dtypes import BY_TORCH_NAME
+def new_tensor(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    size = torch.Size(shape).numel() * dtype.itemsize
+    if device.type != "cpu" or size < _HUGE_PAGES_FROM:
+        return torch.empty(shape, dtype=dtype, device=device)
+    # numpy asks for huge pages, whose first touch is several times cheaper.
+    return torch.from_numpy(np.empty(size, np.uint8)).view(dtype).view(shape)
 
-    if isinstance(dtype, torch.dtype):
-        return BY_TORCH_NAME[str(dtype).removeprefix("torch.")].label
-    return (dtype or "keep").lower()
+
+def _home(key: str, state_dict: Mapping[str, torch.Tensor]) -> torch.device:
+    """A tensor that the job adds goes beside its layer's weight."""
+    weight = f"{key.rpartition('.')[0]}.weight"
+    return state_dict[
+        next((k for k in (key, weight) if k in state_dict), next(iter(state_dict)))
+    ].device
 
 
-def empty_like(mosaic: Mosaic, device: Any) -> torch.Tensor:
-    return torch.empty(mosaic.shape, dtype=getattr(torch, mosaic.dtype.torch_name), device=device)
+def _reusable(inputs: Mapping[str, torch.Tensor], out: StateDict, layouts: Layouts) -> StateDict:
+    usable = {
+        key: tensor
+        for key, tensor in out.items()
+        if key in layouts and fits(tensor, layouts[key]) and tensor.is_contiguous()
+    }
+    if not usable:
+        return usable
+    both = {f"<{k}": t for k, t in inputs.items()} | {f">{k}": t for k, t in usable.items()}
+    for group in overlapping(both):
+        written = sorted(name[1:] for name in group if name[0] == ">")
+        if written and len(written) < len(group):
+            raise RefusalError(
+                f"out[{written[0]!r}] shares memory with the input, which has to stay as it is",
+                remedy="Pass an earlier result as out, or use fuse_module to work in place.",
+            )
+        for key in written[1:]:  # tied in out, but the results may differ
+            del usable[key]
+    return usable

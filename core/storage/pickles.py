@@ -6,6 +6,7 @@ import pickletools
 import struct
 import warnings
 import zipfile
+from _compat_pickle import IMPORT_MAPPING, NAME_MAPPING
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -104,7 +105,11 @@ def _survey(stream: IO[bytes]) -> tuple[set[str], dict[int, int]]:
 def _named_classes(stream: IO[bytes]) -> Iterator[str]:
     for opcode, argument, _ in pickletools.genops(stream):
         if opcode.name == "GLOBAL":
-            yield str(argument).replace("__builtin__", "builtins").replace(" ", ".")
+            module, _, name = str(argument).partition(" ")
+            # torch writes Python 2's names, and translates them as it reads.
+            yield ".".join(
+                NAME_MAPPING.get((module, name), (IMPORT_MAPPING.get(module, module), name))
+            )
 
 
 def _load(path: Path, classes: set[str], device: str) -> dict[str, Any]:
@@ -114,17 +119,20 @@ def _load(path: Path, classes: set[str], device: str) -> dict[str, Any]:
     ignored: Any = [(_IgnoredDict if n.lower().endswith("dict") else _Ignored, n) for n in classes]
     with torch.serialization.safe_globals(ignored), warnings.catch_warnings(action="ignore"):
         loaded = torch.load(path, map_location=device, weights_only=True)
-    while isinstance(loaded, Mapping):
+    for _ in _WRAPPERS if isinstance(loaded, Mapping) else ():
         inner = next((loaded[k] for k in _WRAPPERS if isinstance(loaded.get(k), Mapping)), None)
-        if inner is None or inner is loaded:
+        if inner is None:
             break
         loaded = inner
 
+    seen = set()
+
     def flattened(values: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+        seen.add(id(values))
         for key, value in values.items():
             if isinstance(value, torch.Tensor):
                 yield f"{prefix}{key}", value
-            elif isinstance(value, Mapping):
+            elif isinstance(value, Mapping) and id(value) not in seen:
                 yield from flattened(value, f"{prefix}{key}.")
 
     tensors = dict(flattened(loaded, "")) if isinstance(loaded, Mapping) else {}

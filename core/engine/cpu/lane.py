@@ -44,11 +44,8 @@ class CpuLane(Lane):
     def asarray(self, values: np.ndarray) -> np.ndarray:
         return values
 
-    def to_host(self, slot: str, array: np.ndarray) -> np.ndarray:
-        return array
-
     def decode(self, codes: Codes, out: np.ndarray) -> None:
-        kernels()[0].decode(codes.array, _GRIDS[codes.dtype], out)
+        kernels()[0].decode(self.to_host("decoded", codes.array), _GRIDS[codes.dtype], out)
 
     def is_finite(self, values: np.ndarray) -> bool:
         return bool(np.isfinite(values).all())

@@ -1,0 +1,102 @@
+"""The kernels' maths in plain torch, for Windows, Apple GPUs and older cards.
+
+It needs no fp8 or float64 support from the device.
+"""
+
+from __future__ import annotations
+
+from functools import cache
+
+import torch
+
+from ...dtypes import GRIDS, DType
+from ..lane import Codes
+from ..rounding import HASH_FIRST, HASH_SECOND, Pass
+
+STRETCH = 1 << 20
+"""A pass holds a dozen temporaries of this many elements."""
+_EXPONENT = 0x7F800000
+
+
+@cache
+def _fp8_values(dtype: DType, device: torch.device) -> torch.Tensor:
+    codes = torch.arange(256, dtype=torch.uint8)
+    return codes.view(getattr(torch, dtype.torch_name)).float().to(device)
+
+
+def values_of(codes: Codes) -> torch.Tensor:
+    """In some floating-point type that the device has."""
+    if codes.dtype.bits == 8:
+        return _fp8_values(codes.dtype, codes.array.device)[codes.array.int()]
+    return codes.array.view(getattr(torch, codes.dtype.torch_name))
+
+
+def programs(update: object, count: int) -> int:
+    return -(-count // STRETCH)
+
+
+def launch(
+    base: Codes,
+    update: torch.Tensor | None,
+    out: Codes,
+    each: Pass,
+    counter: int,
+    sums: torch.Tensor,
+) -> None:
+    """One pass, which writes four sums for each stretch."""
+    for row, start in enumerate(range(0, len(out.array), STRETCH)):
+        part = slice(start, start + STRETCH)
+        before = values_of(Codes(base.array[part], base.dtype)).float()
+        delta = torch.zeros_like(before) if update is None else update[part]
+        exact = torch.where(delta != 0, before + delta, before)
+        if out.dtype is DType.F32:
+            codes, clipped = exact, before.new_zeros(())
+            miss = torch.where(before.isfinite(), exact - before - delta, 0)
+        else:
+            codes, miss, clipped = _round(before, delta, exact, out.dtype, each, counter + start)
+        out.array[part] = codes
+        tally = ((miss * delta).sum(), delta.square().sum(), miss.square().sum(), clipped)
+        sums[4 * row : 4 * row + 4] = torch.stack(tally)
+
+
+def _round(
+    before: torch.Tensor,
+    delta: torch.Tensor,
+    exact: torch.Tensor,
+    dtype: DType,
+    each: Pass,
+    counter: int,
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    mantissa, min_exponent, largest, largest_code, has_infinity = GRIDS[dtype]
+    lowest, sign_bit = (min_exponent + 127) << 23, 1 << (dtype.bits - 1)
+    size, negative = exact.abs(), exact.signbit()
+    held = size.nan_to_num(largest).clamp_(max=largest)
+    binade = (held.view(torch.int32) & _EXPONENT).clamp_(min=lowest)
+    inverse = (_EXPONENT - binade).view(torch.float32)
+    steps = held * inverse * 2 ** (mantissa - 1)
+    chosen = steps.round()
+    if each.dither:
+        push = (each.gain - 1) * 2 ** (mantissa - 1)
+        nudge = torch.where(negative, -delta, delta) * inverse * push
+        nudge += each.dither * _uniform(counter, len(steps), steps.device)
+        nudged = (steps + nudge).round_().clamp_(steps.floor(), steps.ceil())
+        chosen = torch.where(delta != 0, nudged, chosen)
+    codes = ((binade - lowest) >> (23 - mantissa)) + chosen.int()
+    codes = torch.where(before.isinf(), largest_code + has_infinity, codes)
+    codes = torch.where(before.isnan(), sign_bit - 1, codes) - negative * sign_bit
+    step = binade.view(torch.float32) * 2.0**-mantissa
+    within = size - held <= step / 2
+    miss = torch.where(within, chosen * step - size, 0)
+    counted = before.isfinite() if has_infinity else ~before.isnan()
+    return codes, torch.where(negative, -miss, miss), (~within & counted).sum().float()
+
+
+def _uniform(counter: int, count: int, device: torch.device) -> torch.Tensor:
+    mixed = torch.arange(count, dtype=torch.int32, device=device) + _signed(counter)
+    mixed = (mixed ^ (mixed >> 16 & 0xFFFF)) * _signed(HASH_FIRST)
+    mixed = (mixed ^ (mixed >> 15 & 0x1FFFF)) * _signed(HASH_SECOND)
+    return mixed.float() * 2.0**-32
+
+
+def _signed(value: int) -> int:
+    return (value + 2**31) % 2**32 - 2**31

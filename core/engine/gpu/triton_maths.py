@@ -1,0 +1,84 @@
+"""Launching the Triton kernels."""
+
+from __future__ import annotations
+
+import struct
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+
+from ...dtypes import GRIDS, DType
+from ..lane import Codes
+from ..rounding import Pass
+from . import triton_kernels
+
+DEPTH_STEP = 32
+_FLAT_BLOCK = 4096
+
+
+class Block(NamedTuple):
+    rows: int
+    columns: int
+    warps: int
+    stages: int
+
+
+BLOCK = Block(64, 128, 4, 3)
+
+
+@cache
+def grid_constants(dtype: DType) -> tuple[int, ...]:
+    """Mantissa bits, least exponent, the largest value's float32 bits, its code, whether there is
+    an infinity, and the width."""
+    if dtype is DType.F32:
+        return (23, -126, 0, 0, 1, 32)
+    grid = GRIDS[dtype]
+    (largest,) = struct.unpack("<i", struct.pack("<f", grid.largest))
+    return (*grid[:2], largest, grid.largest_code, int(grid.has_infinity), dtype.bits)
+
+
+def split_factors(up: torch.Tensor, down: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """bf16 factors, the second transposed, whose product has 16 good bits on the tensor cores.
+
+    Each float32 is a high and a low half, and the product of the two low halves is left out.
+    """
+    both = torch.cat([up, down.T])
+    rank = both.shape[1]
+    split = both.new_zeros((len(both), 3 * rank + -3 * rank % DEPTH_STEP), dtype=torch.bfloat16)
+    thirds = split[:, : 3 * rank].unflatten(1, (3, rank))
+    thirds.copy_(both[:, None])
+    both -= thirds[:, 0]
+    thirds[: len(up), 1] = both[: len(up)]
+    thirds[len(up) :, 2] = both[len(up) :]
+    return split[: len(up)], split[len(up) :]
+
+
+def programs(update: Any, count: int) -> int:
+    """How many rows of four sums a launch writes."""
+    if not isinstance(update, tuple):
+        return -(-count // _FLAT_BLOCK)
+    return -(-len(update[0]) // BLOCK.rows) * -(-len(update[1]) // BLOCK.columns)
+
+
+def launch(base: Codes, update: Any, out: Codes, each: Pass, counter: int, sums: Any) -> None:
+    """One pass. `update` is None, a flat float32 tensor or a pair from `split_factors`."""
+    count = len(out.array)
+    grid = grid_constants(out.dtype)
+    dithered = 0 if not each.dither else 1 if each.gain == 1 else 2
+    push = float(each.gain - 1) * 2 ** (grid[0] - 1)
+    signed_counter = (counter + 2**31) % 2**32 - 2**31
+    shared = (signed_counter, push, each.dither, grid_constants(base.dtype)[0], grid, dithered)
+    kernels: Any = triton_kernels
+    if not isinstance(update, tuple):
+        kernels.add_and_round[(programs(update, count),)](
+            base.array, update, out.array, sums, count, *shared, _FLAT_BLOCK, num_warps=8
+        )
+        return
+    up, down = update
+    kernels.multiply_add_and_round[(programs(update, count),)](
+        *(base.array, up, down, out.array, sums, len(up), len(down), *shared),
+        *(up.shape[1], BLOCK.rows, BLOCK.columns, DEPTH_STEP),
+        num_warps=BLOCK.warps,
+        num_stages=BLOCK.stages,
+    )

@@ -1,0 +1,140 @@
+"""Counting, moving and cloning tensors by their storage, so that what is shared stays shared."""
+
+from __future__ import annotations
+
+import copy
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
+from typing import TypeVar
+
+import torch
+
+from ..engine.ledger import HOST, PINNED
+from ..errors import RefusalError
+
+Holder = torch.Tensor | Mapping[str, torch.Tensor] | torch.nn.Module
+_Holder = TypeVar("_Holder", bound=Holder)
+ALIGNMENT = 256
+
+
+def memory_use(holder: Holder) -> dict[str, int]:
+    """Bytes by place: "host", "pinned", "cuda:0"… Shared storage counts once."""
+    use: Counter[str] = Counter()
+    for first, *_ in _by_storage(_tensors(holder)):
+        use[_place(first)] += first.untyped_storage().nbytes()
+    return dict(use)
+
+
+def move(holder: _Holder, to: str | torch.device | torch.Tensor) -> _Holder:
+    """Move in place to a device, to "pinned" memory or into a buffer, a storage at a time.
+
+    Each source is freed as soon as it has moved, unless something else still holds it.
+    """
+    groups = _by_storage(_tensors(holder))
+    if isinstance(to, torch.Tensor):
+        homes = _places_in(to, groups)
+    else:
+        groups = [group for group in groups if _place(group[0]) != _place_named(to)]
+        homes = (allocate(group[0].untyped_storage().nbytes(), to) for group in groups)
+    for group, home in zip(groups, homes, strict=True):
+        for tensor, view in zip(group, _copied(group, home), strict=True):
+            tensor.data = view
+    return holder
+
+
+def clone_to(holder: _Holder, device: str | torch.device) -> _Holder:
+    """A copy on a device or in "pinned" memory, made without a copy at the source."""
+    clones: dict[int, torch.Tensor] = {}
+    for group in _by_storage(_tensors(holder)):
+        home = allocate(group[0].untyped_storage().nbytes(), device)
+        for tensor, view in zip(group, _copied(group, home), strict=True):
+            is_parameter = isinstance(tensor, torch.nn.Parameter)
+            clones[id(tensor)] = (
+                torch.nn.Parameter(view, tensor.requires_grad) if is_parameter else view
+            )
+    return copy.deepcopy(holder, clones)
+
+
+def allocate(size: int, place: str | torch.device) -> torch.Tensor:
+    pinned = place == PINNED
+    device = "cpu" if place in (PINNED, HOST) else place
+    return torch.empty(size, dtype=torch.uint8, device=device, pin_memory=pinned)
+
+
+def extent(tensor: torch.Tensor) -> tuple[str, int, int]:
+    """The device and the addresses within which a tensor lies."""
+    reach = sum(
+        (length - 1) * step for length, step in zip(tensor.shape, tensor.stride(), strict=True)
+    )
+    size = (reach + 1) * tensor.itemsize if tensor.numel() else 0
+    return str(tensor.device), tensor.data_ptr(), tensor.data_ptr() + size
+
+
+def overlapping(tensors: Mapping[str, torch.Tensor]) -> list[set[str]]:
+    """The groups of names whose memory overlaps."""
+    groups: list[set[str]] = []
+    place, end = "", 0
+    for (device, start, stop), name in sorted((extent(t), name) for name, t in tensors.items()):
+        if start == stop:
+            continue
+        if device != place or start >= end:
+            groups.append(set())
+            place, end = device, 0
+        groups[-1].add(name)
+        end = max(end, stop)
+    return [group for group in groups if len(group) > 1]
+
+
+def _tensors(holder: Holder) -> Iterable[torch.Tensor]:
+    if isinstance(holder, torch.nn.Module):
+        return chain(holder.parameters(), holder.buffers())
+    return [holder] if isinstance(holder, torch.Tensor) else holder.values()
+
+
+def _by_storage(tensors: Iterable[torch.Tensor]) -> list[list[torch.Tensor]]:
+    groups: dict[int, dict[int, torch.Tensor]] = defaultdict(dict)
+    for tensor in tensors:
+        if not tensor.is_meta:
+            groups[id(tensor.untyped_storage())][id(tensor)] = tensor
+    return [list(group.values()) for group in groups.values()]
+
+
+def _place(tensor: torch.Tensor) -> str:
+    if tensor.device.type != "cpu":
+        return str(tensor.device)
+    return PINNED if torch.cuda.is_initialized() and tensor.is_pinned() else HOST
+
+
+def _place_named(name: str | torch.device) -> str:
+    return str(name) if name in (PINNED, HOST) else _place(torch.empty(0, device=name))
+
+
+def _places_in(buffer: torch.Tensor, groups: list[list[torch.Tensor]]) -> Iterator[torch.Tensor]:
+    if not buffer.is_contiguous() or buffer.storage_offset() * buffer.itemsize % 16:
+        raise RefusalError("the buffer must be contiguous, and start on a multiple of 16 bytes")
+    if any(group[0].untyped_storage() is buffer.untyped_storage() for group in groups):
+        raise RefusalError("the tensors are in that buffer already")
+    sizes = [group[0].untyped_storage().nbytes() for group in groups]
+    rooms = [size + -size % ALIGNMENT for size in sizes[:-1]] + sizes[-1:]
+    if sum(rooms) > buffer.nbytes:
+        raise RefusalError(
+            f"the tensors need {sum(rooms):,} bytes, and the buffer has {buffer.nbytes:,}"
+        )
+    parts = buffer.detach().view(-1).view(torch.uint8)[: sum(rooms)].split(rooms) if rooms else ()
+    return (part[:size] for part, size in zip(parts, sizes, strict=True))
+
+
+def _copied(group: list[torch.Tensor], home: torch.Tensor) -> list[torch.Tensor]:
+    """Copy the group's storage to `home`, and view it as each tensor viewed the old one."""
+    source = torch.empty(0, dtype=torch.uint8, device=group[0].device)
+    home.copy_(source.set_(group[0].untyped_storage()))
+    return [
+        home.new_empty(0, dtype=tensor.dtype).set_(
+            home.untyped_storage(),  # pyright: ignore[reportArgumentType, reportCallIssue]
+            int(home.storage_offset()) // tensor.itemsize + tensor.storage_offset(),
+            tensor.shape,
+            tensor.stride(),
+        )
+        for tensor in group
+    ]

@@ -1,0 +1,152 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from tensorweld.app.cli.options import parse_lora
+from tests.support.flux import exact_update
+from tests.support.jobs import run_cli
+from tests.support.measures import assert_accurate, assert_same_tensors, kept_and_noise, same_bits
+
+WINDOWS_PATH = r"D:\模型\0.9(a) + b [v2].safetensors"
+
+
+@pytest.mark.parametrize(
+    ("text", "path", "strengths"),
+    [
+        ("a.safetensors", "a.safetensors", {}),
+        (WINDOWS_PATH, WINDOWS_PATH, {}),
+        (f"{WINDOWS_PATH}:-0.5", WINDOWS_PATH, {"*": -0.5}),
+        ("runs/12:30:.0039", "runs/12:30", {"*": 0.0039}),
+        ("a.sft:0.8:Text=0", "a.sft", {"*": 0.8, "text": 0.0}),
+    ],
+)
+def test_lora_arguments(text, path, strengths):
+    assert parse_lora(text) == (Path(path), strengths)
+
+
+def test_fuse_writes_the_file_a_summary_and_a_report(job, capsys):
+    report = job.out.with_suffix(".json")
+    options = ["-o", job.out, "--dtype", "FP32", "--report", report]
+    assert run_cli("fuse", job.model, "-l", f"{job.lora}:-3", "-l", job.lora, *options) == 0
+    key = "double_blocks.1.txt_mlp.2.weight"
+    exact = job.base[key].double() + exact_update(key, [(job.factors, -2)])
+    assert_accurate(load_file(job.out)[key], exact)
+    assert f"Wrote {job.out}" in capsys.readouterr().out
+    loras = json.loads(report.read_text())["loras"]
+    assert [(each["strength"], each["tensors_changed"]) for each in loras] == [(-3, 26), (1, 26)]
+
+
+def test_a_dry_run_explains_and_writes_nothing(job, capsys):
+    options = ["--layout", "diffusers", "--dry-run", "--explain"]
+    assert run_cli("fuse", job.model, "-l", job.lora, "-o", job.out, *options) == 0
+    expected = (
+        "double_blocks.0.img_attn.qkv.weight[64:128, :] -> transformer_blocks.0.attn.to_k.weight"
+    )
+    assert expected in capsys.readouterr().out
+    assert len(list(job.out.parent.iterdir())) == 2
+
+
+def test_an_unmatched_layer_refuses_unless_skipped(job, capsys):
+    stray = {f"diffusion_model.typo.lora_{part}.weight": torch.ones(4, 4) for part in "AB"}
+    save_file(job.factors | stray, job.lora)
+    arguments = ["fuse", job.model, "-l", job.lora, "-o", job.out]
+    assert run_cli(*arguments) == 1
+    assert "typo" in capsys.readouterr().err
+    assert not job.out.exists()
+    assert run_cli(*arguments, "--skip-unmatched") == 0
+    assert "typo" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ("--dtype fp7", "no dtype 'fp7'"),
+        ("--rounding up", "no rounding 'up'"),
+        ("--device tpu", "no device 'tpu'"),
+        ("--device tpu --dry-run", "no device 'tpu'"),
+        ("--device cuda:99", "cuda:99"),
+        ("--memory lots", "not a size"),
+        ("--memory 1MB", "at least 64"),
+        ("--max-shard-size 1GB", "written to a folder"),
+        ("--shard-axis up", "PATTERN=AXIS"),
+        ("--keep-wide nothing --dtype fp8", "no tensor matches"),
+        ("--report {job.model}", "would destroy"),
+        ("--report {job.out}", "name of its own"),
+        ("-l {job.lora}:0,8", "not a strength"),
+        ("-l {job.model}", "not a LoRA"),
+        ("-l missing.safetensors:1", "missing.safetensors: cannot open it"),
+    ],
+)
+def test_mistakes_get_a_short_message(job, capsys, options, cause):
+    extra = [word.format(job=job) for word in options.split()]
+    assert run_cli("fuse", job.model, "-l", job.lora, "-o", job.out, *extra) == 1
+    assert cause in capsys.readouterr().err
+    assert not job.out.exists()
+
+
+def test_remap_lists_what_it_drops_and_reverses(job, capsys):
+    program, back = job.out.with_suffix(".aoa"), job.out.with_name("back.safetensors")
+    program.write_text("# Blocks\n\nsingle_blocks.$N.** -> s.$N.**\n", "utf-8-sig", newline="\r\n")
+    assert run_cli("remap", job.model, "--aoa", program, "-o", job.out) == 0
+    assert "s.1.linear2.bias" in load_file(job.out)
+    assert run_cli("remap", job.out, "--aoa", program, "-o", back, "--reverse") == 0
+    assert_same_tensors(load_file(back), job.base)
+    program.write_text("img_in.bias -> _")
+    assert run_cli("remap", job.model, "--aoa", program, "-o", job.out, "--force") == 0
+    assert "Dropped (1):\n    img_in.bias" in capsys.readouterr().out
+
+
+def test_inspect_describes_models_and_loras(job, capsys):
+    assert run_cli("inspect", job.model, "--json") == 0
+    model = json.loads(capsys.readouterr().out)
+    assert (model["type"], model["layout"]) == ("model", "native")
+    assert model["family"].startswith("Flux.1")
+    assert {key: tuple(each["shape"]) for key, each in model["tensors"].items()} == job.shapes
+    assert run_cli("inspect", job.lora) == 0
+    assert "Rank           4" in capsys.readouterr().out
+
+
+def test_a_files_text_cannot_steer_the_terminal(tmp_path, capsys):
+    save_file({"\x1b[2J[bold]w": torch.ones(1)}, tmp_path / "m.sft", {"title": "\x1b]0;x\x07"})
+    assert run_cli("inspect", tmp_path / "m.sft", "--keys") == 0
+    shown = capsys.readouterr().out
+    assert r"\x1b[2J[bold]w" in shown
+    assert "\x1b" not in shown
+
+
+def test_a_job_on_the_cpu_imports_neither_qt_nor_torch(job):
+    arguments = ["fuse", job.model, "-l", job.lora, "-o", job.out, "--device", "cpu"]
+    command = [sys.executable, "-X", "importtime", "-m", "tensorweld.app", *map(str, arguments)]
+    log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    imported = {line.split("|")[-1].strip() for line in log.splitlines()}
+    assert "numba" in imported
+    assert imported.isdisjoint({"torch", "PySide6"})
+
+
+@pytest.mark.parametrize("rounding", ["nearest", "auto"])
+def test_smollm2_equals_pefts_merge_in_float64(smollm2, tmp_path, rounding):
+    from peft import PeftModel
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    loras = [word for lora in smollm2.loras for word in ("-l", lora)]
+    assert (
+        run_cli("fuse", smollm2.folder, *loras, "-o", tmp_path / "o", "--rounding", rounding) == 0
+    )
+    assert AutoTokenizer.from_pretrained(tmp_path / "o")("Hello").input_ids
+    fused = AutoModelForCausalLM.from_pretrained(tmp_path / "o").state_dict()
+    exact = AutoModelForCausalLM.from_pretrained(smollm2.folder, dtype=torch.float64)
+    for lora in smollm2.loras:
+        exact = PeftModel.from_pretrained(exact, lora).merge_and_unload()
+    exact = exact.state_dict()
+    for key, base in load_file(smollm2.folder / "model.safetensors").items():
+        if not any(name in key for name in ("q_proj", "v_proj", "o_proj", "down_proj")):
+            assert same_bits(fused[key], base)
+        elif rounding == "nearest":
+            assert_accurate(fused[key], exact[key])
+        else:
+            assert 0.99 <= kept_and_noise(fused[key], base, exact[key] - base.double())[0] <= 1.01

@@ -1,0 +1,102 @@
+"""The Triton kernel against the card's copy bandwidth, and the ring against the bus."""
+
+import sys
+import time
+
+import torch
+from triton.testing import do_bench
+
+from tensorweld.core import clone_to, fuse_state_dict, stream_blocks
+from tensorweld.core.dtypes import DType
+from tensorweld.core.engine.arrays import tensor_codes
+from tensorweld.core.engine.gpu import triton_maths
+from tensorweld.core.engine.lane import Codes
+from tensorweld.core.engine.rounding import Pass
+from tests.benchmarks.harness import check_target, time_call
+from tests.support.flux import flux_shapes, random_lora, random_weights
+
+PASSES = {"nearest": Pass(), "stochastic": Pass(dither=1.0), "calibrated": Pass(1.5, 1 / 16)}
+
+
+def milliseconds(function):
+    return do_bench(function, return_mode="median")
+
+
+def kernel_times(dtype, rank=32):
+    """Milliseconds for Flux's largest matrix: a copy, matmul then add, and each kind of pass."""
+    weight = (torch.randn(21504, 3072, device="cuda") * 0.02).to(getattr(torch, dtype.torch_name))
+    up, down = (torch.randn(shape, device="cuda") * 0.01 for shape in ((21504, rank), (rank, 3072)))
+    result, factors = torch.empty_like(weight), triton_maths.split_factors(up, down)
+    base, out = (Codes(tensor_codes(each, dtype), dtype) for each in (weight, result))
+    sums = torch.empty(4 * triton_maths.programs(factors, weight.numel()), device="cuda")
+    left, right = up.bfloat16(), down.bfloat16()
+    times = {
+        "copy": milliseconds(lambda: result.copy_(weight)),
+        "matmul then add": milliseconds(
+            lambda: (weight.bfloat16() + left @ right).to(weight.dtype)
+        ),
+    }
+    for name, each in PASSES.items():
+        times[name] = milliseconds(
+            lambda p=each: triton_maths.launch(base, factors, out, p, 0, sums)
+        )
+    return times
+
+
+def bench_kernels():
+    met = []
+    for dtype in (DType.BF16, DType.F8_E4M3):
+        times = kernel_times(dtype)
+        print(
+            f"\n{dtype.label}, rank 32: "
+            + ", ".join(f"{k} {v * 1e3:.0f} µs" for k, v in times.items())
+        )
+        for name in ("nearest", "stochastic"):
+            share, ratio = times["copy"] / times[name], times["matmul then add"] / times[name]
+            met.append(check_target(f"{name}, share of copy bandwidth", share, at_least=0.7))
+            met.append(check_target(f"{name}, faster than matmul then add", ratio, at_least=2))
+    return met
+
+
+def pinned_rates():
+    """Bytes a second each way: one way at a time, and with both ways busy."""
+    hosts = [torch.empty(1 << 30, dtype=torch.uint8, pin_memory=True) for _ in range(2)]
+    cards = [torch.empty_like(host, device="cuda") for host in hosts]
+    streams = [torch.cuda.Stream() for _ in hosts]
+
+    def transfer(*pairs):
+        for stream, (target, source) in zip(streams, pairs, strict=False):
+            with stream:
+                target.copy_(source, non_blocking=True)
+        torch.cuda.synchronize()
+
+    there, back = (cards[0], hosts[0]), (hosts[1], cards[1])
+    return 2**30 / time_call(lambda: transfer(there)), 2**30 / time_call(
+        lambda: transfer(there, back)
+    )
+
+
+def bench_ring():
+    one_way, both_ways = pinned_rates()
+    shapes = flux_shapes(4, 8, hidden=3072)
+    base = clone_to(random_weights(shapes, device="cuda"), "pinned")
+    stack = [(clone_to(random_lora(shapes, 32, 0.0005), "cuda"), 0.8)]
+    out, size = clone_to(base, "pinned"), sum(tensor.nbytes for tensor in base.values())
+    rate = size / time_call(lambda: fuse_state_dict(base, stack, out=out, device="cuda"))
+    print(
+        f"\nPinned transfer: {one_way / 1e9:.1f} GB/s one way, {both_ways / 1e9:.1f} each way at once"
+    )
+    print(f"Host to host, {size / 1e9:.1f} GB: {rate / 1e9:.1f} GB/s")
+    met = check_target("share of the two-way rate", rate / both_ways, at_least=0.8)
+
+    stream = stream_blocks(base, ["double_blocks", "single_blocks"], stack, pin=True)
+    for name in ("first pass", "later passes"):
+        start = time.perf_counter()
+        streamed = sum(t.nbytes for _, tensors in stream for t in tensors.values())
+        print(f"stream_blocks, {name}: {streamed / (time.perf_counter() - start) / 1e9:.1f} GB/s")
+    return [met]
+
+
+if __name__ == "__main__":
+    print(torch.cuda.get_device_name(), "with torch", torch.__version__)
+    sys.exit(not all([*bench_kernels(), *bench_ring()]))

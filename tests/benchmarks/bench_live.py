@@ -1,0 +1,129 @@
+"""Fusing tensors in memory, beside matmul-stack-sum-add and peft's merge, on one device."""
+
+import argparse
+import subprocess
+import sys
+import time
+
+import torch
+from peft import LoraConfig, get_peft_model
+from safetensors.torch import save_file
+from transformers import AutoModelForCausalLM, LlamaConfig
+
+from tensorweld.core import fuse_module, fuse_state_dict
+from tests.benchmarks import harness, peers
+from tests.benchmarks.harness import check_target, time_call
+from tests.support.flux import flux_shapes, random_lora, random_weights
+
+# The first job loads the kernels, which are not the budget's to pay for.
+GROWTH = """
+import sys, threading, psutil, tensorweld.core as t
+small, small_lora, model, lora, out = sys.argv[1:]
+t.fuse(small, [small_lora], out)
+process, done, seen = psutil.Process(), threading.Event(), []
+def watch():
+    while not done.wait(0.005):
+        seen.append(process.memory_info().rss)
+before = process.memory_info().rss
+threading.Thread(target=watch).start()
+report = t.fuse(model, [lora], out, memory="256MB", device="cpu", force=True)
+done.set()
+print(max(seen) - before, report.memory.peak["host"])
+"""
+
+
+def settled(device, function):
+    def run():
+        function()
+        if device != "cpu":
+            torch.accelerator.synchronize()
+
+    return run
+
+
+def bench_state_dict(device):
+    shapes = flux_shapes(*((1, 2) if device == "cpu" else (19, 38)), hidden=3072)
+    base = random_weights(shapes, device=device)
+    loras = [random_lora(shapes, rank, 0.0005, seed=rank) for rank in (16, 32, 64)]
+    loras = [{key: value.to(device) for key, value in lora.items()} for lora in loras]
+    stack = [(lora, 0.8) for lora in loras]
+    peer = time_call(settled(device, lambda: peers.stack_sum_add(base, loras, 0.8)), 3)
+    ours = time_call(lambda: fuse_state_dict(base, stack), 3)
+    out = fuse_state_dict(base, stack)
+    again = time_call(lambda: fuse_state_dict(base, stack, out=out), 3)
+    print(f"\nfuse_state_dict, {sum(t.nbytes for t in base.values()) / 1e9:.1f} GB, three LoRAs")
+    print(
+        f"  matmul, stack, sum, add {peer:.3f} s; ours {ours:.3f} s; ours with out= {again:.3f} s"
+    )
+    return check_target("faster than the peer", peer / ours, at_least=3)
+
+
+def language_model(device):
+    config = LlamaConfig(4000, 2048, 8192, 6 if device == "cpu" else 32, 16)
+    return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+
+
+def flux_model(device):
+    from diffusers import FluxTransformer2DModel
+
+    return FluxTransformer2DModel(num_layers=1, num_single_layers=1).bfloat16()
+
+
+def bench_module(build, device, folder):
+    with torch.device(device):
+        model = build(device)
+    seconds = {"peft": [], "ours": [], "change": []}
+
+    def timed(name, function):
+        start = time.perf_counter()
+        settled(device, function)()
+        seconds[name].append(time.perf_counter() - start)
+
+    handles = []
+    for _ in range(3):
+        config = LoraConfig(r=32, target_modules="all-linear", init_lora_weights=False)
+        tuned = get_peft_model(model, config)
+        tuned.save_pretrained(folder / "lora")
+        timed("peft", tuned.merge_and_unload)
+        vars(model).pop("peft_config", None)
+        timed("ours", lambda: handles.append(fuse_module(model, [folder / "lora"])))
+        timed("change", lambda: handles[0].set_strengths([0.5]))
+        handles.pop().restore()
+    peer, ours, change = (sorted(each)[1] for each in seconds.values())
+    print(
+        f"\nfuse_module, {type(model).__name__}, {sum(p.nbytes for p in model.parameters()) / 1e9:.1f} GB"
+    )
+    print(f"  peft's merge {peer:.3f} s; ours {ours:.3f} s; a strength change {change:.3f} s")
+    return check_target("faster than the peer", peer / ours, at_least=2)
+
+
+def bench_ledger(folder):
+    paths = []
+    for name, shape in (("small", (64, 64)), ("huge", (65536, 16384))):
+        shapes = {"blocks.0.weight": shape}
+        paths += [
+            harness.write_random_model(folder / f"{name}.sft", shapes),
+            folder / f"{name}-lora.sft",
+        ]
+        save_file(random_lora(shapes, 32), paths[-1])
+    command = [sys.executable, "-c", GROWTH, *paths, folder / "out.sft"]
+    growth, ledger = map(int, subprocess.check_output(command).split())
+    print(
+        f"\nOne 2.1 GB tensor in 256 MB: the process grew {growth / 1e6:.0f} MB; the ledger says {ledger / 1e6:.0f} MB"
+    )
+    return check_target("disagreement", abs(growth / ledger - 1), at_most=0.2)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cpu")
+    device = parser.parse_args().device
+    with harness.scratch_folder() as folder:
+        met = [bench_state_dict(device), bench_module(language_model, device, folder)]
+        if device == "cpu":
+            met += [bench_module(flux_model, device, folder), bench_ledger(folder)]
+    sys.exit(not all(met))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,116 @@
+"""Buffer reuse, budgets and running out of memory."""
+
+import itertools
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from tensorweld.core import fuse
+from tensorweld.core.engine import devices, executor
+from tensorweld.core.engine.gpu import torch_maths
+from tensorweld.core.engine.gpu.lane import GpuLane
+from tensorweld.core.engine.tiles import TileSizes
+from tests.support.flux import exact_update, random_lora, random_weights
+from tests.support.measures import assert_accurate
+
+SHAPES = {f"blocks.{n}.weight": (1024, 1024) for n in range(6)}
+
+
+@pytest.fixture
+def run(tmp_path):
+    base, lora = random_weights(SHAPES), random_lora(SHAPES)
+    save_file(base, tmp_path / "m.safetensors")
+
+    def checked(**options):
+        out = tmp_path / "o.safetensors"
+        report = fuse(
+            tmp_path / "m.safetensors", [lora], out, rounding="nearest", force=True, **options
+        )
+        for key, tensor in load_file(out).items():
+            assert_accurate(tensor, base[key].double() + exact_update(key, [(lora, 1)]))
+        return report
+
+    return checked
+
+
+@pytest.fixture
+def pretend_gpu(monkeypatch):
+    """Three GPU lanes on the CPU, with 96 small tiles to share."""
+    lanes = []
+
+    def lane(ledger):
+        lanes.append(GpuLane(torch.device("cpu"), torch_maths, ledger))
+        return lanes[-1]
+
+    device = devices.Device("the card", 3, TileSizes(65536, 131072, 131072), lane)
+    monkeypatch.setattr(executor, "choose_device", lambda _: device)
+    return lanes
+
+
+def fail_when(monkeypatch, condition):
+    original = GpuLane.round
+
+    def failing(lane, *arguments):
+        if condition(lane):
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 MiB")
+        return original(lane, *arguments)
+
+    monkeypatch.setattr(GpuLane, "round", failing)
+
+
+def test_tiles_reuse_each_lanes_buffers(run, pretend_gpu, monkeypatch):
+    launch, buffers = torch_maths.launch, []
+
+    def watched(base, update, out, *rest):
+        buffers.append((base.array.untyped_storage(), out.array.untyped_storage()))
+        launch(base, update, out, *rest)
+
+    monkeypatch.setattr(torch_maths, "launch", watched)
+    memory = run().memory
+    assert len(buffers) == 96
+    assert len({id(storage) for pair in buffers for storage in pair}) <= 2 * len(pretend_gpu) <= 6
+    assert memory.moved["cpu → host"] >= 6 * 2 * 1024**2
+
+
+def test_a_full_device_shrinks_the_ring(run, pretend_gpu, monkeypatch):
+    calls = itertools.count()
+    fail_when(monkeypatch, lambda _: next(calls) in (5, 20, 21))
+    report = run()
+    assert report.device == "the card"
+    assert "fewer tiles" in report.notes[0]
+
+
+def test_a_device_with_no_room_hands_over_to_the_cpu(run, pretend_gpu, monkeypatch):
+    calls = itertools.count()
+    fail_when(monkeypatch, lambda _: next(calls) > 30)
+    report = run()
+    assert report.device == "cpu"
+    assert "the CPU did the work" in report.notes[0]
+
+
+@pytest.mark.cuda
+def test_a_card_that_really_is_full_hands_over_to_the_cpu(run):
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(1e-9)
+    try:
+        assert run(device="cuda").device == "cpu"
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+def test_budgets_hold_with_a_tensor_and_loras_larger_than_them(tmp_path, device):
+    shapes = {
+        "blocks.0.weight": (8200, 8192),
+        **{f"blocks.{n}.weight": (8, 8192) for n in range(1, 70)},
+    }
+    save_file(random_weights(shapes), tmp_path / "m.safetensors")
+    save_file(random_lora(shapes, 64, dtype=torch.float32), tmp_path / "l.safetensors")
+    budgets = {"memory": 128_000_000, "vram": 200_000_000}
+    for name in "ml":
+        assert (tmp_path / f"{name}.safetensors").stat().st_size > budgets["memory"]
+    paths = tmp_path / "m.safetensors", [tmp_path / "l.safetensors"], tmp_path / "o.safetensors"
+    memory = fuse(*paths, device=device, **budgets).memory
+    assert 16e6 < memory.peak.get("host", 0) + memory.peak.get("pinned", 0) <= budgets["memory"]
+    assert memory.peak.get("cuda:0", 0) + memory.peak.get("cpu", 0) <= budgets["vram"]
+    assert not any(memory.held.values())

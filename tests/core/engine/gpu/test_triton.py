@@ -1,0 +1,44 @@
+import os
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.skipif(not find_spec("triton"), reason="Triton is not installed")
+
+
+def check(argument, **environment):
+    command = [sys.executable, Path(__file__).with_name("triton_checks.py"), argument]
+    done = subprocess.run(
+        command, env=os.environ | environment, capture_output=True, text=True, check=False
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+
+
+def test_the_interpreted_kernels_equal_the_cpus():
+    check("interpret", TRITON_INTERPRET="1")
+
+
+@pytest.mark.parametrize("architecture", ["80", "89", "90"])
+def test_the_kernel_compiles(architecture):
+    check(architecture)
+
+
+@pytest.mark.cuda
+def test_the_compiled_kernels_equal_the_cpus():
+    from tests.core.engine.gpu.triton_checks import compare_with_cpu
+
+    compare_with_cpu("cuda:0")
+
+
+@pytest.mark.cuda
+def test_a_recent_card_uses_triton():
+    import torch
+
+    from tensorweld.core.engine.gpu import lane, triton_maths
+
+    if torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("the card is older than Ampere")
+    assert lane.best_maths(torch.device("cuda:0")) is triton_maths
