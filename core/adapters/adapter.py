@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from os import PathLike
@@ -16,7 +16,7 @@ from . import details, kinds
 from .dialects import address_of, name_dialect
 from .layer import Layer, Tensor
 from .peft_config import CONFIG_FILE, PeftConfigs, has_peft_names
-from .slots import NUMBERS, PLAIN, split_key
+from .slots import NUMBERS, PLAIN, settle, split_key
 
 _BUNDLE = "bundle_emb."
 _DIALECT_SAMPLES = 64
@@ -93,7 +93,7 @@ def is_adapter(checkpoint: Checkpoint) -> bool:
         if slot in ("lora_up", "lora_down"):
             changes += "lora" in key
         elif slot not in _NO_PROOF or (slot is None and any(s in key for s in _OTHER_KINDS)):
-            changes += slot != "base_weight"
+            changes += slot not in ("base_weight", "base_bias")
         elif slot == "weight" and not module.startswith(("lora_", "lycoris_", "base_model.")):
             others += 1
     # Some models have low-rank layers of their own. Flux Control LoRAs replace 152 norms.
@@ -156,6 +156,7 @@ def _layers(checkpoint: Checkpoint, configs: PeftConfigs) -> tuple[Layer, ...]:
     arguments = details.network_arguments(checkpoint.metadata)
     layers = []
     for name, tensors in modules.items():
+        settle(tensors)
         numbers = {
             slot: float(values[tensors.pop(slot).key][0])
             for slot in NUMBERS.intersection(tensors)
@@ -164,8 +165,22 @@ def _layers(checkpoint: Checkpoint, configs: PeftConfigs) -> tuple[Layer, ...]:
         address = address_of(name)
         config = configs.for_layer(name, address)
         extra = tuple(strangers.get(name, ()))
-        layers.append(Layer(name, address, tensors, numbers, config, arguments, extra))
+        layer = Layer(name, address, tensors, numbers, config, arguments, extra)
+        if config.get("target_parameters") and "lora_up" in tensors:
+            layer = layer._replace(parameters=tuple(_as_parameters(layer, configs)))
+        layers.append(layer)
     return tuple(layers)
+
+
+def _as_parameters(layer: Layer, configs: PeftConfigs) -> Iterator[Layer]:
+    # A module's second adapted parameter wraps the first, which moves to "base_layer".
+    name, module = (each.replace(".base_layer", "") for each in (layer.name, layer.address.module))
+    targets = layer.config["target_parameters"]
+    endings = (str(each).rpartition(".") for each in (targets if isinstance(targets, list) else ()))
+    for parameter in dict.fromkeys(last for owner, _, last in endings if name.endswith(owner)):
+        address = layer.address._replace(module=f"{module}.{parameter}")
+        config = configs.for_layer(f"{name}.{parameter}", address)
+        yield layer._replace(address=address, config=config, is_parameter=True)
 
 
 def _owner(name: str, adapted: set[str]) -> str | None:

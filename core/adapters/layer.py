@@ -40,7 +40,11 @@ class Tensor(NamedTuple):
 
 class Layer(NamedTuple):
     """`numbers` holds the one-element tensors, such as alpha, already read. `config` is peft's
-    configuration for this module and `arguments` are the trainer's, from the file's metadata."""
+    configuration for this module and `arguments` are the trainer's, from the file's metadata.
+
+    `strangers` are keys under its name that mean nothing to us. peft names a LoRA on a bare
+    parameter after the parameter's module, so `parameters` is the layer as each one it may mean.
+    """
 
     name: str
     address: Address
@@ -49,6 +53,8 @@ class Layer(NamedTuple):
     config: Mapping[str, Any]
     arguments: Mapping[str, str]
     strangers: tuple[str, ...] = ()
+    parameters: tuple[Layer, ...] = ()
+    is_parameter: bool = False
 
     @property
     def alpha(self) -> float | None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from math import isfinite
 from typing import Any
 
 from ..errors import RefusalError
@@ -25,40 +24,57 @@ _DEPENDS_ON_INPUT = ("alora_invocation_tokens", "arrow_config")
 _UNSUPPORTED = ("use_qalora", "use_bdlora", "layer_replication")
 _PLAIN_NAME = re.compile(r"[\w.]+")
 _MAX_PATTERN = 500
+_MOST_REPEATS = 5
+
+
+class _Overrides:
+    """A number for each pattern. The first that matches the end of a module's name counts."""
+
+    def __init__(self, field: str, patterns: Any, file: str) -> None:
+        if not isinstance(patterns, dict):
+            raise RefusalError(f"{field} is not a table of names and numbers", file=file)
+        # diffusers writes a pattern per layer, so plain names are looked up and not searched for.
+        self._names: dict[str, tuple[int, float]] = {}
+        self._expressions: list[tuple[re.Pattern[str], tuple[int, float]]] = []
+        for order, (pattern, value) in enumerate(patterns.items()):
+            entry = order, _number(f"{field} {pattern!r}", value, file)
+            if _PLAIN_NAME.fullmatch(pattern):
+                self._names[pattern] = entry
+            else:
+                self._expressions.append((_compiled(pattern, file, start=r"(.*\.)?"), entry))
+
+    def find(self, module: str) -> float | None:
+        words = module.split(".")
+        endings = (".".join(words[first:]) for first in range(len(words)))
+        found = [self._names[ending] for ending in endings if ending in self._names]
+        found += [entry for pattern, entry in self._expressions if pattern.fullmatch(module)]
+        return min(found)[1] if found else None
 
 
 class PeftConfig:
     """One component's settings."""
 
     def __init__(self, fields: Mapping[str, Any], file: str) -> None:
-        self._file = file
         self.fields = dict(fields)
         if "alpha" in fields:  # LoHa and LoKr
             self.fields["lora_alpha"] = fields["alpha"]
         if self.fields.get("lora_alpha") is not None:
-            self._number("lora_alpha", self.fields["lora_alpha"])
-        patterns = fields.get("alpha_pattern") or {}
-        if not isinstance(patterns, dict):
-            raise RefusalError("alpha_pattern is not a table of names and numbers", file=file)
-        # diffusers writes a pattern per layer, so plain names are looked up and not searched for.
-        self._names: dict[str, tuple[int, float]] = {}
-        self._expressions: list[tuple[re.Pattern[str], tuple[int, float]]] = []
-        for order, (pattern, alpha) in enumerate(patterns.items()):
-            entry = order, self._number(f"alpha_pattern {pattern!r}", alpha)
-            if _PLAIN_NAME.fullmatch(pattern):
-                self._names[pattern] = entry
-            else:
-                self._expressions.append((self._compiled(pattern), entry))
+            _number("lora_alpha", self.fields["lora_alpha"], file)
+        feedforward = fields.get("feedforward_modules")
+        self._feedforward = _compiled(feedforward, file) if isinstance(feedforward, str) else None
+        self._overrides = {
+            field: _Overrides(table, fields[table], file)
+            for field, table in (("lora_alpha", "alpha_pattern"), ("r", "rank_pattern"))
+            if fields.get(table)
+        }
 
     def for_module(self, module: str) -> Mapping[str, Any]:
-        """The fields, with the alpha of the first pattern that matches the end of the name."""
-        if not self._names and not self._expressions:
-            return self.fields
-        words = module.split(".")
-        endings = (".".join(words[first:]) for first in range(len(words)))
-        found = [self._names[ending] for ending in endings if ending in self._names]
-        found += [entry for pattern, entry in self._expressions if pattern.fullmatch(module)]
-        return self.fields | {"lora_alpha": min(found)[1]} if found else self.fields
+        """The fields, with this module's own alpha and rank."""
+        found = ((field, each.find(module)) for field, each in self._overrides.items())
+        own: dict[str, Any] = {field: value for field, value in found if value is not None}
+        if self._feedforward:  # IA3 takes a list of names or one expression
+            own["feedforward_modules"] = [module] if self._feedforward.fullmatch(module) else []
+        return self.fields | own if own else self.fields
 
     def obstacle(self) -> tuple[str, str] | None:
         """Why no layer of the adapter can be fused, and what to do about it."""
@@ -81,23 +97,35 @@ class PeftConfig:
                 return f"it uses peft's {name}, which Tensorweld cannot fuse", "Merge it in peft."
         return None
 
-    def _number(self, name: str, value: Any) -> float:
-        if not isinstance(value, int | float) or abs(value) > 1e30 or not isfinite(value):
-            raise RefusalError(
-                f"{name} is {value!r}, which is not a usable number", file=self._file
-            )
-        return value
 
-    def _compiled(self, pattern: str) -> re.Pattern[str]:
-        # A repeated group that itself repeats can take for ever to fail.
-        if len(pattern) > _MAX_PATTERN or re.search(r"[*+}|][^(]*\)[*+{]", pattern):
-            raise RefusalError(f"alpha_pattern {pattern[:60]!r} is too complex", file=self._file)
-        try:
-            return re.compile(rf"(.*\.)?({pattern})")
-        except re.error as error:
-            raise RefusalError(
-                f"alpha_pattern {pattern!r} is not a regular expression ({error})", file=self._file
-            ) from None
+def _number(name: str, value: Any, file: str) -> float:
+    if not isinstance(value, int | float) or not abs(value) < 1e30:
+        raise RefusalError(f"{name} is {value!r}, which is not a usable number", file=file)
+    return value
+
+
+def _compiled(pattern: str, file: str, start: str = "") -> re.Pattern[str]:
+    # Many repeats or choices, or a group that repeats, can take for ever to fail.
+    forks = len(re.findall(r"[*+{]", pattern)) + len(re.findall(r"[?(]", pattern)) / 3
+    if forks > _MOST_REPEATS or len(pattern) > _MAX_PATTERN or re.search(r"\)[*+{]", pattern):
+        raise RefusalError(f"the pattern {pattern[:60]!r} is too complex", file=file)
+    try:
+        return re.compile(f"{start}({pattern})")
+    except (re.error, OverflowError) as error:
+        raise RefusalError(
+            f"{pattern!r} is not a regular expression ({error})", file=file
+        ) from None
+
+
+def lists_module(names: Any, module: str) -> bool:
+    """Whether one of a configuration's list of names is the end of this module's."""
+    return isinstance(names, list) and any(module.endswith(str(name)) for name in names)
+
+
+def written_before(config: Mapping[str, Any], minor_version: int) -> bool:
+    """Whether a peft older than 0.`minor_version` wrote it. It has signed its files since 0.18."""
+    version = re.match(r"0\.(\d{1,4})", str(config.get("peft_version") or "0.17"))
+    return "peft_type" in config and version is not None and int(version[1]) < minor_version
 
 
 class PeftConfigs:

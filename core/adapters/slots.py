@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from typing import TypeVar
+
+_Value = TypeVar("_Value")
+
 NUMBERS = frozenset({"alpha", "on_input", "scaled_oft"})
 """Slots of one number, read when the adapter opens."""
 PLAIN = frozenset({"weight", "bias", "scale"})
@@ -15,12 +19,16 @@ _NAMED_AS_THEY_ARE = """
 """
 _DOWN = ("lora_down", "lora_A", "lora.down", "lora_linear_layer.down", "lora.A", "down")
 _UP = ("lora_up", "lora_B", "lora.up", "lora_linear_layer.up", "lora.B", "up")
+_COPIES = ("modules_to_save", "original_module")
 
 _ENDINGS = {
     **{slot: slot for slot in _NAMED_AS_THEY_ARE.split()},
     **{f"{name}.weight": "lora_down" for name in _DOWN},
     **{f"{name}.weight": "lora_up" for name in _UP},
-    **{f"{name}.weight": name for name in ("lora_mid", "oft_R", "a1", "a2", "b1", "b2", "bm")},
+    **{
+        f"{name}.weight": name
+        for name in ("lora_mid", "oft_R", "oft_embedding_R", "a1", "a2", "b1", "b2", "bm")
+    },
     "lora_A": "lora_down",
     "lora_B": "lora_up",
     "lora_B.bias": "lora_bias",
@@ -30,10 +38,10 @@ _ENDINGS = {
     "magnitude": "magnitude",
     "oft_R.scaled_oft": "scaled_oft",
     "base_layer.weight": "base_weight",
-    "base_layer.bias": "bias",
-    "modules_to_save.weight": "weight",
-    "modules_to_save.bias": "bias",
+    "base_layer.bias": "base_bias",
+    **{f"{copy}.{name}": f"{copy}.{name}" for copy in _COPIES for name in ("weight", "bias")},
     "token_adapter.base_layer.weight": "base_weight",
+    "token_adapter.base_layer.bias": "base_bias",
     "token_adapter.trainable_tokens_delta": "token_rows",
     "trainable_tokens_delta": "token_rows",
 }
@@ -55,3 +63,15 @@ def split_key(key: str) -> tuple[str, str | None]:
         if slot := _ENDINGS.get(key[dot + 1 :]):
             found = key[:dot], slot
     return found
+
+
+def settle(slots: dict[str, _Value]) -> None:
+    """Give one meaning to the slots that depend on what else the layer has."""
+    if "on_input" in slots and "weight" in slots:
+        slots["ia3_weight"] = slots.pop("weight")
+    # peft may save a retrained module twice, and beside it the original that it no longer calls.
+    for name in ("weight", "bias"):
+        if f"modules_to_save.{name}" in slots:
+            slots[name] = slots.pop(f"modules_to_save.{name}")
+        if name in slots:
+            slots.pop(f"original_module.{name}", None)

@@ -31,6 +31,14 @@ class Context(Protocol):
         """A numpy array, with its type, on the worker's device."""
         ...
 
+    def empty(self, shape: Shape) -> Array:
+        """A new array, not yet filled."""
+        ...
+
+    def finish(self) -> None:
+        """Wait for this worker's arithmetic, so that other workers can use its results."""
+        ...
+
     def matmul(self, left: Array, right: Array) -> Array:
         """A new matrix product in full precision, the same at any thread count."""
         ...
@@ -41,7 +49,7 @@ class Context(Protocol):
 
 
 class Update(Protocol):
-    """A layer ready to run. Workers share it, so it never changes."""
+    """A layer ready to run. Workers share it, so its results never change."""
 
     def delta(self, context: Context, rows: slice, columns: slice) -> Array:
         """W′ − W at strength 1, as a new array. Slices have a start and a stop, and no step."""

@@ -188,6 +188,12 @@ class _Context:
     def asarray(self, values: Any) -> Array:
         return self._lane.asarray(values)
 
+    def empty(self, shape: tuple[int, ...]) -> Array:
+        return self._lane.new(prod(shape)).reshape(shape)
+
+    def finish(self) -> None:
+        self._lane.finish()
+
     def matmul(self, left: Array, right: Array) -> Array:
         return self._lane.matmul(left, right)
 

@@ -5,39 +5,33 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 
 from ..adapters import COMPONENT_TITLES, Adapter, Layer, kinds
-from ..adapters.kinds import Change, MisfitError, UnusableError
+from ..adapters.kinds import MisfitError, UnusableError
 from ..errors import RefusalError
-from ..families import Model, guess_family
-from ..geometry import Box, Mosaic, Shape, whole_box
+from ..families import Model
 from . import match_faults as faults
+from .match_family import adapter_family, judge_family
 from .match_faults import Group, Unplaced
+from .match_placement import Placement
 from .match_places import Place, components_for, find_places, role_of
-from .match_vocabulary import Vocabulary, find_vocabulary
+from .match_vocabulary import (
+    Vocabulary,
+    find_vocabulary,
+    resize_for_saved_tokens,
+    shared_once,
+    with_head,
+)
 from .match_warnings import warnings_for
 from .recipe import LoraEntry
 
-
-class Placement(NamedTuple):
-    """A layer's change to the parameter `view`. `frame` holds while no tensor grows."""
-
-    name: str
-    role: str
-    change: Change
-    view: Mosaic
-    frame: Mosaic
-
-    @property
-    def box(self) -> Box:
-        return self.change.box or whole_box(self.view.shape)
+__all__ = ["Group", "Match", "Unplaced", "adapter_family", "match_adapter"]
 
 
 @dataclass(frozen=True, eq=False)
 class Match:
     """`family_title` is the family that the adapter looks made for, and `wrong_family` says so if
-    that rules the model out. `grown` has the shapes that the adapter needs tensors to grow to."""
+    that rules the model out."""
 
     adapter: Adapter
     placements: tuple[Placement, ...]
@@ -45,7 +39,6 @@ class Match:
     warnings: tuple[str, ...]
     family_title: str | None
     wrong_family: str | None
-    grown: Mapping[str, Shape]
     vocabulary: Vocabulary | None
 
     @property
@@ -93,16 +86,11 @@ class Match:
         )
 
 
-def adapter_family(adapter: Adapter) -> str | None:
-    """The title of the family that its names and shapes point to."""
-    main = [each for each in adapter.layers if each.address.role in (None, "denoiser")]
-    family = guess_family({each.address.module: kinds.size(each)[:2] for each in main})
-    return family.title if family else None
-
-
 def match_adapter(model: Model, adapter: Adapter) -> Match:
-    places = find_places(model, adapter.layers)
-    vocabulary = find_vocabulary(model.checkpoint)
+    vocabulary = find_vocabulary(model, adapter)
+    places = find_places(with_head(model, adapter, vocabulary), adapter.layers)
+    if vocabulary:
+        resize_for_saved_tokens(model, vocabulary, [each[0] for each in places.values() if each])
     fitted: dict[str, list[Placement]] = {}
     unplaced: list[Unplaced] = []
     for layer in adapter.layers:
@@ -114,17 +102,18 @@ def match_adapter(model: Model, adapter: Adapter) -> Match:
     for twice in list(_duplicates(fitted)):
         if fitted.pop(twice.name, None):
             unplaced.append(twice)
-    placements = tuple(each for layer in fitted.values() for each in layer)
-    placed = [layer for layer in adapter.layers if layer.name in fitted]
-    family = adapter_family(adapter)
+    placements = [each for layer in fitted.values() for each in layer]
+    if vocabulary and vocabulary.tied:
+        placements = shared_once(vocabulary, placements)
+    verdict = judge_family(model, adapter, unplaced)
+    placed = [places[name][0].layer for name in fitted]
     return Match(
         adapter,
-        placements,
-        tuple(unplaced),
-        tuple(warnings_for(model, adapter, placed)),
-        family,
-        None,
-        {},
+        tuple(placements),
+        verdict.unplaced,
+        tuple(warnings_for(model, adapter, placed, placements)),
+        verdict.title,
+        verdict.objection,
         vocabulary,
     )
 
@@ -137,7 +126,7 @@ def _fit(model: Model, layer: Layer, places: Sequence[Place]) -> list[Placement]
         keys = (" + ".join(each.view.sources) for each in places)
         return Unplaced(layer.name, faults.TWO_PLACES, " or ".join(keys))
     try:
-        changes = kinds.fit(layer, place)
+        changes = kinds.fit(place.layer, place)
         views = [place.view_of(change.parameter) for change in changes]
     except UnusableError as error:
         return Unplaced(layer.name, faults.UNUSABLE, str(error))
@@ -147,14 +136,9 @@ def _fit(model: Model, layer: Layer, places: Sequence[Place]) -> list[Placement]
         if not view.dtype.is_weight:
             return Unplaced(layer.name, faults.NOT_A_WEIGHT, f"{place.name} is {view.dtype.label}")
     return [
-        Placement(layer.name, place.component.role, change, view, framed(view, change))
+        Placement.of(layer.name, place.component.role, change, view, place.is_resized(view))
         for change, view in zip(changes, views, strict=True)
     ]
-
-
-def framed(view: Mosaic, change: Change) -> Mosaic:
-    frame = view.crop(change.box) if change.box else view
-    return frame.permute((1, 0)) if change.turned else frame
 
 
 def _homeless(model: Model, layer: Layer) -> Unplaced:
@@ -169,6 +153,10 @@ def _homeless(model: Model, layer: Layer) -> Unplaced:
         kinds.kinds_of(layer)
     except UnusableError as error:
         return Unplaced(layer.name, faults.UNUSABLE, str(error))
+    if "parameter" in layer.tensors:
+        return Unplaced(
+            layer.name, faults.UNUSABLE, "it is no tensor of the model or of a known kind"
+        )
     return Unplaced(layer.name, faults.NO_PLACE)
 
 
@@ -176,6 +164,6 @@ def _duplicates(fitted: Mapping[str, list[Placement]]) -> Iterator[Unplaced]:
     owners: dict[object, str] = {}
     for name, placements in fitted.items():
         for placement in placements:
-            if (owner := owners.setdefault(placement.frame.pieces, name)) != name:
+            if (owner := owners.setdefault(placement.spot, name)) != name:
                 yield Unplaced(owner, faults.TWICE, f"also as {name}")
                 yield Unplaced(name, faults.TWICE, f"also as {owner}")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -13,7 +13,8 @@ from ..families import Component, Model
 from ..geometry import Mosaic, Shape
 
 _USUAL_PREFIXES = ("model.diffusion_model.", "diffusion_model.", "transformer.", "unet.", "model.")
-_ENDINGS = (".weight", "", ".scale", "_weight", ".bias")
+_ENDINGS = (".weight", "", ".scale", "_weight", ".modulation")
+_FLAT_ENDINGS = ("_weight", "", "_scale", "_modulation")
 _STAND_INS = {"clip_l": ("clip_h",), "text": ("language",), "denoiser": ("other",)}
 _CLIP_L_WIDTH = 768
 
@@ -30,7 +31,7 @@ class Naming:
         """The real names of the module's main parameter."""
         if flat:
             index = self._flat_names
-            for ending in ("_weight", "", "_scale", "_bias"):
+            for ending in _FLAT_ENDINGS:
                 if names := index.get(module + ending):
                     return names
             return []
@@ -60,11 +61,28 @@ class Naming:
 
 @dataclass(slots=True)
 class Place:
-    """Where a layer lands: the `Site` that kinds fit themselves to."""
+    """Where a layer lands: the `Site` that kinds fit themselves to.
 
+    `resized` stands in for the tensors whose number of tokens the adapter changes.
+    """
+
+    layer: Layer
     naming: Naming
     name: str
-    view: Mosaic
+    stored: Mosaic
+    resized: Mapping[str, Mosaic] | None = None
+
+    @property
+    def view(self) -> Mosaic:
+        return self._resized(self.stored)
+
+    def _resized(self, view: Mosaic) -> Mosaic:
+        if self.resized and view.is_run:
+            return self.resized.get(view.pieces[0].source, view)
+        return view
+
+    def is_resized(self, view: Mosaic) -> bool:
+        return self.resized is not None and view in self.resized.values()
 
     @property
     def component(self) -> Component:
@@ -76,8 +94,19 @@ class Place:
 
     @property
     def transposed(self) -> bool:
-        pieces = self.view.pieces
-        return bool(pieces) and self.component.is_transposed(pieces[0].source)
+        shape, _, pieces = self.stored
+        if len(shape) == 3 and self.layer.is_parameter:
+            # A square matrix does not show its orientation, but an expert's two together do.
+            module = self.name.rpartition(".")[0]
+            up, down = (
+                self.naming.view.get(f"{module}.{each}_proj") for each in ("gate_up", "down")
+            )
+            return bool(up and down and up.shape[1:2] == down.shape[2:])
+        if len(shape) != 2 or not pieces:
+            return False
+        if self.component.family is None and self.layer.config.get("fan_in_fan_out"):
+            return "lora_embedding_A" not in self.layer.tensors and "lm_head" not in self.name
+        return self.component.is_transposed(pieces[0].source)
 
     @property
     def may_widen(self) -> bool:
@@ -88,12 +117,12 @@ class Place:
         return self.component.parts(self.name, self.naming.layout) or ()
 
     def view_of(self, parameter: str) -> Mosaic:
-        if parameter == "weight" and not self.name.endswith(".bias"):
+        if parameter == "weight" or self.name.endswith(f".{parameter}"):
             return self.view
-        stem = self.name.removesuffix("weight").removesuffix("scale").removesuffix("bias")
+        stem = self.name.removesuffix("weight").removesuffix("scale")
         if (name := stem + parameter) not in self.naming.view:
             raise MisfitError(f"it changes a {parameter}, and this layer has none")
-        return self.naming.view[name]
+        return self._resized(self.naming.view[name])
 
     def shape_of(self, parameter: str) -> Shape:
         return self.view_of(parameter).shape
@@ -143,37 +172,41 @@ def _search(
     whole_names: bool = False,
 ) -> None:
     """Layouts may use one name for different tensors. The one that knows most names decides."""
-    hits: dict[str, list[tuple[Naming, list[str]]]] = {}
+    hits: dict[str, list[tuple[Layer, Naming, list[str]]]] = {}
     votes: Counter[Naming] = Counter()
     for layout in component.layouts:
         naming = Naming(component, layout)
         for layer in layers:
-            for module in _spellings(layer, component.prefix, whole_names):
-                if names := naming.find(module, layer.address.flat):
-                    hits.setdefault(layer.name, []).append((naming, names))
-                    votes[naming] += 1
-                    break
+            found = [
+                (meant, naming, names)
+                for meant in (layer, *layer.parameters)
+                if (names := _find(naming, meant, whole_names))
+            ]
+            if found:
+                hits.setdefault(layer.name, []).extend(found)
+                votes[naming] += 1
         if votes[naming] == len(layers):
             break
     for name, found in hits.items():
-        most = max(votes[naming] for naming, _ in found)
+        most = max([votes[naming] for _, naming, _ in found])
         known = places[name]
-        for naming, names in found:
+        for layer, naming, names in found:
             for each in names if votes[naming] == most else ():
                 view = naming.view[each]
-                if not any(place.view == view for place in known):
-                    known.append(Place(naming, each, view))
+                if not known or all(place.stored != view for place in known):
+                    known.append(Place(layer, naming, each, view))
+        if len(known) > 1 and known[0].layer.is_parameter:
+            sides = sorted(kinds.size(known[0].layer)[:2])
+            known[:] = [each for each in known if sorted(each.shape[-2:]) == sides] or known[:1]
 
 
-def _spellings(layer: Layer, prefix: str, whole_names: bool) -> Iterator[str]:
-    address = layer.address
-    if not whole_names:
-        yield address.module
+def _find(naming: Naming, layer: Layer, whole_names: bool) -> list[str]:
+    address, prefix = layer.address, naming.component.prefix
+    if not whole_names and (names := naming.find(address.module, address.flat)):
+        return names
     if address.flat:
         whole, prefix = address.module, prefix.replace(".", "_")
     else:
         whole = address.prefix + address.module
-    if prefix and whole.startswith(prefix):
-        yield whole[len(prefix) :]
-    if address.prefix and not address.flat:
-        yield whole
+    rest = whole.removeprefix(prefix)
+    return [] if rest == address.module else naming.find(rest, address.flat)

@@ -3,16 +3,30 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 
 from ..adapters import Adapter, Layer, kinds
 from ..families import Model
+from .match_faults import layers
+from .match_placement import Placement
 
 _NOISE = re.compile(r"(?<![a-z])(high|low)[\W_]*(noise)?(?![a-z])|(high|low)[\W_]*noise")
 
 
-def warnings_for(model: Model, adapter: Adapter, placed: Iterable[Layer]) -> Iterator[str]:
-    yield from dict.fromkeys(remark for layer in placed for remark in kinds.remarks(layer))
+def warnings_for(
+    model: Model, adapter: Adapter, placed: Sequence[Layer], placements: Sequence[Placement]
+) -> Iterator[str]:
+    if model.components[0].role != "language":  # nobody runs those in ComfyUI
+        yield from dict.fromkeys(remark for layer in placed for remark in kinds.remarks(layer))
+    if placed:
+        yield from _about_alphas(placed)
+    tensors = model.checkpoint.tensors
+    for key, needs in {each.key: each.needs for each in placements if each.needs}.items():
+        if key in tensors and needs[1:] > tensors[key].shape[1:]:
+            yield (
+                f"It widens {key} from {tensors[key].shape[1]} to {needs[1]} inputs, so the fused "
+                "model will expect the extra inputs that it was trained with."
+            )
     if names := adapter.embeddings:
         yield (
             f"It bundles prompt embeddings, which are not part of a model: install "
@@ -26,11 +40,30 @@ def warnings_for(model: Model, adapter: Adapter, placed: Iterable[Layer]) -> Ite
         )
 
 
+def _about_alphas(placed: Sequence[Layer]) -> Iterator[str]:
+    """Alphas are taken as written, even where the trainer computed with another."""
+    if zeros := [layer for layer in placed if layer.alpha == 0 and kinds.size(layer).rank]:
+        yield (
+            f"An alpha of 0 turns off the factors of {layers(len(zeros))}, such as "
+            f"{zeros[0].name}, as in ComfyUI. kohya and LyCORIS would read it as the rank."
+        )
+    if placed[0].trained_with("split_qkv"):
+        yield (
+            "It was trained with split_qkv, which saves attention layers at a third or a quarter "
+            "of their trained strength. They are fused as saved, as ComfyUI loads them."
+        )
+    if placed[0].trained_with("rs_lora") and any("a1" in layer.tensors for layer in placed):
+        yield (
+            "It was trained with rs_lora, which GLoRA leaves out of its saved alpha. Multiply the "
+            "strength by the square root of the rank to get the trained effect."
+        )
+
+
 def _expert(file_name: str, model: Model) -> str | None:
     """Which of Wan 2.2's twin models a name points to. Only for Wan is "high" alone enough."""
     levels = {
         found[1] or found[3]
         for found in _NOISE.finditer(file_name.lower())
-        if found[2] or found[3] or "Wan" in model.title
+        if found[2] or found[3] or "Wan" in (model.title or "")
     }
     return levels.pop() if len(levels) == 1 else None

@@ -10,11 +10,11 @@ from ..adapters import COMPONENT_TITLES
 from ..adapters.update import Operation
 from ..errors import RefusalError
 from ..families import Model
+from ..families.component import TEXT_ENCODERS
 from ..geometry import Mosaic
 from .match import Match
+from .patches_edits import Active, edit_model
 from .recipe import LoraEntry
-
-_TEXT_ENCODERS = ("clip_l", "clip_g", "clip_h", "t5", "text")
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,19 +42,23 @@ class Attached:
 
 
 def attach(model: Model, stack: Sequence[tuple[LoraEntry, Match]]) -> Attached:
-    patches: list[Patch] = []
+    """Raises the first refusal. Entries that are turned off are passed over."""
+    active: list[Active] = []
     for index, (entry, match) in enumerate(stack):
         if not entry.enabled:
             continue
         if refusal := match.refusal(entry):
             raise refusal
         strengths = _strengths(entry)
-        patches += [
-            Patch(each.change.operation, each.frame, strength, index, each.name, each.role)
-            for each in match.placements
-            if (strength := strengths[each.role])
-        ]
-    return Attached(model, tuple(patches), ())
+        placements = [each for each in match.placements if strengths[each.role]]
+        active.append(Active(index, match, strengths, placements))
+    model, notes = edit_model(model, active)
+    patches = [
+        Patch(each.change.operation, each.frame, strengths[each.role], index, each.name, each.role)
+        for index, _, strengths, placements in active
+        for each in placements
+    ]
+    return Attached(model, tuple(patches), notes)
 
 
 def _strengths(entry: LoraEntry) -> dict[str, float]:
@@ -69,5 +73,5 @@ def _strengths(entry: LoraEntry) -> dict[str, float]:
     for strength in (entry.strength, *given.values()):
         if not isfinite(strength):
             raise RefusalError(f"a strength of {strength} is not a usable number", file=entry.path)
-    text = dict.fromkeys(_TEXT_ENCODERS, given.get("text", entry.strength))
+    text = dict.fromkeys(TEXT_ENCODERS, given.get("text", entry.strength))
     return dict.fromkeys(COMPONENT_TITLES, entry.strength) | text | dict(given)

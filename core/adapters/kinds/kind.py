@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
-from ...geometry import Box, Shape
+from ...geometry import Box, Shape, whole_box
 from ..layer import Layer, as_matrix
 from ..update import Operation
 
@@ -42,18 +42,35 @@ class Site(Protocol):
         ...
 
 
+class Direct:
+    """An operation that is not a product of two factors, and does not depend on the weight."""
+
+    rank = None
+    reads_weight = False
+
+
+class OnWeight:
+    """An operation that depends on the weight as earlier patches left it."""
+
+    rank = None
+    reads_weight = True
+
+
 class Change(NamedTuple):
     """An operation on `box` of one of a module's parameters, or on all of it.
 
-    The box may reach past the tensor's end, which makes the tensor grow. A `turned` operation sees
-    the transpose. A `shared` one changes the stored tensor, and so also a head that is tied to it.
+    The box may reach past the tensor's end, which makes the tensor grow. The operation sees it in
+    `shape`, or transposed if `turned`. A `shared` change also reaches a head tied to the tensor.
+    One that `saves_rows` brings its own values for them, as it must for a new token.
     """
 
     operation: Operation
     parameter: str = "weight"
     box: Box | None = None
+    shape: Shape | None = None
     turned: bool = False
     shared: bool = False
+    saves_rows: bool = False
 
 
 class Size(NamedTuple):
@@ -65,7 +82,7 @@ class Size(NamedTuple):
 
 
 class Kind(NamedTuple):
-    """Each of `forms` is a complete set of slots. `remark` says where other tools differ."""
+    """Each of `forms` is a complete set of slots. `remark` says how ComfyUI differs."""
 
     title: str
     forms: tuple[frozenset[str], ...]
@@ -82,13 +99,9 @@ def forms(*choices: str) -> tuple[frozenset[str], ...]:
     return tuple(filter(None, sets))
 
 
-def is_transposed(layer: Layer, site: Site) -> bool:
-    return len(site.shape) == 2 and site.transposed
-
-
-def logical_shape(layer: Layer, site: Site) -> Shape:
+def logical_shape(site: Site) -> Shape:
     """The weight's shape as [out, in, kernel…]."""
-    return site.shape[::-1] if is_transposed(layer, site) else site.shape
+    return site.shape[::-1] if site.transposed else site.shape
 
 
 def wrong_shape(made_for: Shape, shape: Shape) -> MisfitError:
@@ -111,3 +124,17 @@ def check_made_for(made_for: Shape, shape: Shape) -> None:
     same_matrix = len(shape) > 1 and as_matrix(made_for) == as_matrix(shape)
     if not same_matrix or (len(made_for) > 2 and squeezed(made_for) != squeezed(shape)):
         raise wrong_shape(made_for, shape)
+
+
+def box_for(made_for: Shape, site: Site) -> Box | None:
+    """The input channels that a layer covers, where variants of a model differ in their number."""
+    shape = logical_shape(site)
+    only_width = made_for != shape and made_for[:1] + made_for[2:] == shape[:1] + shape[2:]
+    if only_width and len(made_for) == len(shape) and not site.transposed and site.may_widen:
+        return whole_box(made_for)
+    check_made_for(made_for, shape)
+    return None
+
+
+def not_in_comfyui(_: Layer) -> str:
+    return "ComfyUI does not load this kind of adapter, so the result will differ from ComfyUI's."

@@ -7,19 +7,20 @@ from typing import NamedTuple
 
 from ...geometry import Shape, whole_box
 from ..layer import Layer, Tensor
-from ..update import Array, Context, Factors
+from ..update import Context, Factors
+from . import experts
 from .kind import (
     Change,
     Kind,
     Site,
     Size,
+    box_for,
     check_made_for,
     disagreeing,
     forms,
-    is_transposed,
-    logical_shape,
     wrong_shape,
 )
+from .tucker import through_core
 
 
 class LowRank(NamedTuple):
@@ -49,20 +50,14 @@ class LowRank(NamedTuple):
         return Factors(down.T, up.T, self.scale) if self.swapped else Factors(up, down, self.scale)
 
 
-def through_core(context: Context, core: Tensor, down: Array) -> Array:
-    """A Tucker core [m, n, kernel…] and a factor [n, in], as one factor [m, in·kernel]."""
-    left, right = core.shape[:2]
-    by_position = core.load(context).reshape(left, right, -1).swapaxes(1, 2).reshape(-1, right)
-    product = context.matmul(by_position, down)
-    return product.reshape(left, -1, down.shape[1]).swapaxes(1, 2).reshape(left, -1)
-
-
 def _size(layer: Layer) -> Size:
     up, down = layer.tensors["lora_up"].shape, layer.tensors["lora_down"].shape
     return Size(up[0], down[1], up[1]) if len(up) > 1 and len(down) > 1 else Size()
 
 
 def _fit(layer: Layer, site: Site) -> list[Change]:
+    if layer.is_parameter and len(site.shape) == 3:
+        return experts.fit(layer, site)
     up, down = layer.tensors["lora_up"], layer.tensors["lora_down"]
     mid = layer.tensors.get("lora_mid")
     outputs, inputs, rank = _size(layer)
@@ -71,22 +66,11 @@ def _fit(layer: Layer, site: Site) -> list[Change]:
     if mid and (mid.shape[:2] != (rank, down.shape[0]) or down.matrix_shape[1] != inputs):
         raise disagreeing(layer)
     made_for = (outputs, inputs, *(mid or down).shape[2:])
-    swapped = is_transposed(layer, site)
-    operation = LowRank(up, down, layer.scale(rank), mid, swapped)
-    shape = logical_shape(layer, site)
+    operation = LowRank(up, down, layer.scale(rank), mid, site.transposed)
     if not mid and down.shape[0] != rank:
-        if down.shape[0] % rank or swapped:
-            raise disagreeing(layer)
-        check_made_for(made_for, shape)
+        check_made_for(made_for, site.shape)
         return _stacked_parts(layer, site, operation)
-    if _differs_in_width(made_for, shape) and not swapped and site.may_widen:
-        return [Change(operation, box=whole_box(made_for))]
-    check_made_for(made_for, shape)
-    return [Change(operation)]
-
-
-def _differs_in_width(made_for: Shape, shape: Shape) -> bool:
-    return made_for != shape and (made_for[0], *made_for[2:]) == (*shape[:1], *shape[2:])
+    return [Change(operation, box=box_for(made_for, site))]
 
 
 def _stacked_parts(layer: Layer, site: Site, whole: LowRank) -> list[Change]:
@@ -105,15 +89,6 @@ def _stacked_parts(layer: Layer, site: Site, whole: LowRank) -> list[Change]:
     ]
 
 
-def _remark(layer: Layer) -> str | None:
-    if layer.trained_with("split_qkv"):
-        return (
-            "It was trained with split_qkv, which saves its attention layers at a third or a "
-            "quarter of their trained strength. They are fused as saved, as ComfyUI loads them."
-        )
-    return None
-
-
 def _embedding_size(layer: Layer) -> Size:
     up, down = layer.tensors["lora_embedding_B"].shape, layer.tensors["lora_embedding_A"].shape
     return Size(down[1], up[0], up[1]) if len(up) == len(down) == 2 and up[1] == down[0] else Size()
@@ -129,7 +104,7 @@ def _fit_embedding(layer: Layer, site: Site) -> list[Change]:
     return [Change(LowRank(up, down, layer.scale(rank), swapped=True))]
 
 
-LORA = Kind("LoRA", forms("lora_up lora_down", "| lora_mid"), _fit, _size, _remark)
+LORA = Kind("LoRA", forms("lora_up lora_down", "| lora_mid", "| reshape_weight"), _fit, _size)
 EMBEDDING = Kind(
     "LoRA", forms("lora_embedding_A lora_embedding_B"), _fit_embedding, _embedding_size
 )

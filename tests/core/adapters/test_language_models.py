@@ -1,0 +1,213 @@
+"""Tied heads, added tokens and experts, judged by the logits of the unfused adapter."""
+
+import json
+
+import pytest
+import torch
+import transformers
+from peft import LoraConfig
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+from tensorweld.core import RefusalError, fuse
+from tests.support.adapters import assert_fused, fused, fused_folder, peft_adapter, weights_of
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+SMALL = {
+    "vocab_size": 50,
+    "hidden_size": 16,
+    "intermediate_size": 24,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "pad_token_id": None,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
+
+def saved_model(folder, kind="llama", **fields):
+    config = transformers.AutoConfig.for_model(kind, **SMALL | fields)
+    model = AutoModelForCausalLM.from_config(config).eval()
+    model.save_pretrained(folder / "base")
+    return model
+
+
+def lora(targets=("q_proj",), **options):
+    return LoraConfig(r=2, lora_alpha=6, target_modules=list(targets), **options)
+
+
+def fuse_and_compare(folder, tuned):
+    tensors = fused_folder(folder / "base", folder / "lora", folder / "out")
+    loaded, loading = AutoModelForCausalLM.from_pretrained(folder / "out", output_loading_info=True)
+    assert not any(loading.values())
+    tokens = torch.arange(loaded.config.vocab_size)[None]
+    logits = tuned(input_ids=tokens).logits
+    torch.testing.assert_close(loaded(tokens).logits, logits, atol=2e-5, rtol=1e-4)
+    original = AutoModelForCausalLM.from_pretrained(folder / "base")(tokens[:, :50]).logits
+    assert not torch.allclose(original, logits[:, :50, :50], atol=1e-4)
+    return tensors, loaded.config
+
+
+def test_a_lora_on_a_tied_head_unties_it(tmp_path):
+    model = saved_model(tmp_path, tie_word_embeddings=True)
+    tuned = peft_adapter(model, lora(["lm_head"]), tmp_path / "lora", save_embedding_layers=False)
+
+    tensors, config = fuse_and_compare(tmp_path, tuned)
+
+    assert torch.equal(tensors[EMBEDDING], model.model.embed_tokens.weight)
+    assert config.tie_word_embeddings is False
+    report = fuse(tmp_path / "base", [(tmp_path / "lora", 1)], tmp_path / "again")
+    assert any("tie_word_embeddings is false" in note for note in report.notes)
+
+
+@pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.parametrize(
+    ("config", "stays_tied"),
+    [
+        (lora(["lm_head"]), False),
+        (lora(["embed_tokens"]), False),
+        (lora(["embed_tokens", "lm_head"]), False),
+        (lora(["embed_tokens"], ensure_weight_tying=True), None),
+        (lora(modules_to_save=["embed_tokens"]), False),
+        (lora(modules_to_save=["lm_head"]), False),
+        (lora(modules_to_save=["embed_tokens"], ensure_weight_tying=True), True),
+        (lora(trainable_token_indices=[5, 9]), True),
+        (lora(trainable_token_indices={"embed_tokens": [5], "lm_head": [9]}), False),
+    ],
+)
+def test_embedding_and_head(tmp_path, config, stays_tied, tied):
+    model = saved_model(tmp_path, tie_word_embeddings=tied)
+    tuned = peft_adapter(model, config, tmp_path / "lora")
+
+    tensors, written = fuse_and_compare(tmp_path, tuned)
+
+    assert written.tie_word_embeddings == (HEAD not in tensors)
+    if stays_tied is not None:
+        assert written.tie_word_embeddings == (tied and stays_tied)
+
+
+@pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.parametrize(
+    "config",
+    [
+        lora(),
+        lora(["embed_tokens", "lm_head"]),
+        lora(modules_to_save=["embed_tokens", "lm_head"]),
+        lora(trainable_token_indices=[50, 53]),
+    ],
+)
+def test_added_tokens(tmp_path, config, tied):
+    model = saved_model(tmp_path, tie_word_embeddings=tied)
+    for name in ("tokenizer.json", "tokenizer.model", "chat_template.jinja"):
+        (tmp_path / "base" / name).write_text("old")
+    model.resize_token_embeddings(54, mean_resizing=False)
+    tuned = peft_adapter(model, config, tmp_path / "lora", save_embedding_layers=True)
+    for name in ("tokenizer.json", "chat_template.jinja"):
+        (tmp_path / "lora" / name).write_text("new")
+
+    tensors, written = fuse_and_compare(tmp_path, tuned)
+
+    assert written.vocab_size == len(tensors[EMBEDDING]) == 54
+    texts = [path for path in (tmp_path / "out").iterdir() if path.name.startswith(("tok", "chat"))]
+    assert {path.name: path.read_text() for path in texts} == {
+        "tokenizer.json": "new",
+        "chat_template.jinja": "new",
+    }
+
+
+def test_factors_for_added_tokens_need_their_rows(tmp_path):
+    model = saved_model(tmp_path)
+    model.resize_token_embeddings(54, mean_resizing=False)
+    peft_adapter(model, lora(["lm_head", "q_proj"]), tmp_path / "lora", save_embedding_layers=False)
+    with pytest.raises(RefusalError, match=r"\[54, 16\].*\[50, 16\]"):
+        fused_folder(tmp_path / "base", tmp_path / "lora", tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_added_tokens_need_rows_in_the_head_too(tmp_path):
+    model = saved_model(tmp_path)
+    model.resize_token_embeddings(54, mean_resizing=False)
+    config = lora(modules_to_save=["embed_tokens"])
+    peft_adapter(model, config, tmp_path / "lora", save_embedding_layers=False)
+    with pytest.raises(RefusalError, match=r"\[54, 16\].*\[50, 16\]"):
+        fused_folder(tmp_path / "base", tmp_path / "lora", tmp_path / "out")
+
+
+def test_fewer_tokens_keep_the_padding_rows(tmp_path):
+    model = saved_model(tmp_path)
+    base = weights_of(model)
+    model.resize_token_embeddings(47)
+    tuned = peft_adapter(model, lora(["embed_tokens", "lm_head"]), tmp_path / "lora")
+    merged = tuned.merge_and_unload().state_dict()
+    expected = {key: torch.cat([merged[key], base[key][47:]]) for key in (EMBEDDING, HEAD)}
+    assert_fused(fused(base, tmp_path / "lora"), base, expected)
+
+
+MIXTURES = {
+    "mixtral": ("mixtral", {"num_local_experts": 3}),
+    "square": ("olmoe", {"num_experts": 3, "num_experts_per_tok": 2, "intermediate_size": 8}),
+    "transposed": (
+        "gpt_oss",
+        {"num_local_experts": 3, "num_experts_per_tok": 2, "intermediate_size": 16, "head_dim": 4},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", MIXTURES)
+def test_experts(tmp_path, name):
+    kind, fields = MIXTURES[name]
+    model = saved_model(tmp_path, kind, **fields)
+    config = lora(
+        target_parameters=["mlp.experts.gate_up_proj", "mlp.experts.down_proj"],
+        rank_pattern={"experts.down_proj": 3},
+        alpha_pattern={"experts.down_proj": 1},
+    )
+    tuned = peft_adapter(model, config, tmp_path / "lora")
+
+    fuse_and_compare(tmp_path, tuned)
+    base = weights_of(model)
+    assert_fused(fused(base, tmp_path / "lora"), base, tuned.merge_and_unload().state_dict())
+
+
+def test_separate_projections_on_a_fused_model(tmp_path):
+    def joined(tensors):
+        layer, out = "model.layers.0.", dict(tensors)
+        for whole, parts in (("self_attn.qkv", "q k v"), ("mlp.gate_up", "gate up")):
+            keys = [f"{layer}{whole.split('.')[0]}.{part}_proj.weight" for part in parts.split()]
+            out[f"{layer}{whole}_proj.weight"] = torch.cat([out.pop(key) for key in keys])
+        return out
+
+    model = saved_model(tmp_path)
+    tuned = peft_adapter(model, lora(["k_proj", "up_proj"], use_dora=True), tmp_path / "lora")
+    base = joined(weights_of(model))
+    assert_fused(
+        fused(base, tmp_path / "lora"), base, joined(tuned.merge_and_unload().state_dict())
+    )
+
+
+def test_run_time_names_reach_both_towers(tmp_path):
+    rope = {"rope_type": "default", "mrope_section": [1, 1, 0], "rope_theta": 1e4}
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 8, "num_heads": 2}
+    config = transformers.Qwen2_5_VLConfig(
+        text_config=SMALL | {"rope_parameters": rope},
+        vision_config=vision | {"out_hidden_size": 16},
+    )
+    model = transformers.Qwen2_5_VLForConditionalGeneration(config)
+    model.save_pretrained(tmp_path / "base")
+    tuned = peft_adapter(model, lora(["q_proj", "qkv"]), tmp_path / "lora")
+    tuned.merge_and_unload().save_pretrained(tmp_path / "merged")
+    base, expected = (
+        load_file(tmp_path / name / "model.safetensors") for name in ("base", "merged")
+    )
+
+    result = fused_folder(tmp_path / "base", tmp_path / "lora", tmp_path / "out")
+
+    assert_fused(result, base, expected)
+    for key in ("visual.blocks.0.attn.qkv.weight", "model.layers.0.self_attn.q_proj.weight"):
+        assert not torch.equal(result[key], base[key])
+    assert (
+        json.loads((tmp_path / "out" / "config.json").read_text())["text_config"]["vocab_size"]
+        == 50
+    )
