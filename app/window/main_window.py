@@ -79,8 +79,8 @@ class MainWindow(QMainWindow):
             margins=(12, 8, 12, 12),
         )
         layout.setStretchFactor(body, 1)
-        self.setCentralWidget(framed(layout))
-        self.centralWidget().setFocus()
+        self.setCentralWidget(content := framed(layout))
+        content.setFocus()
         self._add_shortcuts()
 
         self._idle = QTimer(self, singleShot=True, interval=_IDLE_MS)

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import tomllib
 from dataclasses import asdict, dataclass
+from functools import cache
 from importlib.resources import files
 from string import Template
 
-import qtawesome
-from PySide6.QtGui import QColor, QFont, QFontDatabase, QIcon, QPalette
+from PySide6.QtGui import QColor, QFont, QFontDatabase, QIcon, QImage, QPalette, QPixmap
 from PySide6.QtWidgets import QApplication
 
 _RESOURCES = files("tensorweld.resources")
+_ICONS = tomllib.loads((_RESOURCES / "icons.toml").read_text("utf-8"))
 _FONT_PIXELS = 13
 
 
@@ -80,6 +82,7 @@ def apply_theme(application: QApplication, theme: Theme = DARK) -> None:
         ["Inter", QFontDatabase.systemFont(QFontDatabase.SystemFont.GeneralFont).family()]
     )
     font.setPixelSize(_FONT_PIXELS)
+    font.setFeature(QFont.Tag("calt"), 0)  # Inter would draw AOA's "->" as an arrow
     application.setFont(font)
     role, palette = QPalette.ColorRole, QPalette(QColor(theme.raised), QColor(theme.window))
     for roles, colour in (
@@ -96,10 +99,21 @@ def apply_theme(application: QApplication, theme: Theme = DARK) -> None:
 
 
 def icon(name: str, colour: str | None = None) -> QIcon:
-    """An icon of the Phosphor set."""
-    return qtawesome.icon(
-        f"ph.{name}", color=colour or _current.muted, color_disabled=_current.faint
+    """One of resources/icons.toml."""
+    made = QIcon()
+    made.addPixmap(_drawn(name, colour or _current.muted))
+    made.addPixmap(_drawn(name, _current.faint), QIcon.Mode.Disabled)
+    return made
+
+
+@cache
+def _drawn(name: str, colour: str) -> QPixmap:
+    drawing = (
+        '<svg xmlns="http://www.w3.org/2000/svg" width="64" height="64" viewBox="0 0 16 16">'
+        f'<path d="{_ICONS[name]}" fill="none" stroke="{colour}" stroke-width="1.25" '
+        'stroke-linecap="round" stroke-linejoin="round"/></svg>'
     )
+    return QPixmap.fromImage(QImage.fromData(drawing.encode()))
 
 
 def logo() -> QIcon:

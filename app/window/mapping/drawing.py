@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 from PySide6.QtCore import QPointF, QRectF, Qt
 from PySide6.QtGui import QColor, QFont, QPainter, QPainterPath, QPen
 
@@ -10,6 +12,8 @@ from ..state.slices import Focus
 from ..theme import colours, translucent
 
 _LINE = 15
+_ONE_LINE = 20
+_BLOCK = re.compile(r"(?:[^.]*\.)*?\d+\.(?=[^.]*\.)|[^.]*\.")
 
 
 def ribbon_path(ribbon: Ribbon) -> QPainterPath:
@@ -74,10 +78,8 @@ def _draw_block(painter: QPainter, block: Block, is_lit: bool) -> None:
             QRectF(x + loras.index(lora) * stripe, y, stripe, height), theme.lora(lora)
         )
 
-    parts = block.key.split(".")
-    cut = next((n + 1 for n, part in enumerate(parts[:-2]) if part.isdigit()), len(parts) - 2)
-    head, tail = ".".join(parts[: max(0, cut)]), ".".join(parts[max(0, cut) :])
-    lines = [(f"{head}.", theme.muted)] if head else []
+    head, tail = _split_key(block.key)
+    lines = [(head, theme.muted)] if head else []
     lines += [(tail, theme.accent_hover if is_lit else theme.text), (block.caption, theme.muted)]
     side = Qt.AlignmentFlag.AlignLeft if block.is_output else Qt.AlignmentFlag.AlignRight
     top = block.label.middle - _LINE * len(lines) / 2
@@ -93,6 +95,12 @@ def _draw_block(painter: QPainter, block: Block, is_lit: bool) -> None:
         side = Qt.AlignmentFlag.AlignRight if block.is_output else Qt.AlignmentFlag.AlignLeft
         painter.setPen(fate_colour)
         painter.drawText(QRectF(x, block.rect.middle - _LINE / 2, 100, _LINE + 1), side, block.fate)
+
+
+def _split_key(key: str) -> tuple[str, str]:
+    """A long key takes two lines: its block, and its name in the block."""
+    found = _BLOCK.match(key) if len(key) > _ONE_LINE else None
+    return (found[0], key[found.end() :]) if found else ("", key)
 
 
 def _draw_ribbon_labels(painter: QPainter, ribbons: list[Ribbon], *, at_end: bool) -> None:

@@ -89,6 +89,7 @@ class Editor(QPlainTextEdit):
         self.setFont(code_font())
         self.setPlaceholderText(_PLACEHOLDER)
         self.setTabChangesFocus(True)
+        self.setLineWrapMode(QPlainTextEdit.LineWrapMode.NoWrap)
         self.setAcceptDrops(False)
         self.viewport().setAcceptDrops(False)
         self.viewport().setMouseTracking(True)

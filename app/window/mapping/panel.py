@@ -116,7 +116,15 @@ class MappingPanel(QWidget):
             self.switches.button(2).setText(f"Keys ({dropped:,} dropped)" if dropped else "Keys")
         elif model and not self.editor.keys:
             self.editor.keys = model.keys.keys
+        before = self.diagram.slices
         self.diagram.show_slices(slices)
+        if slices and not (before and before.patches) and not session.selection.sources:
+            self.diagram.reveal(Focus(frozenset(slices.patches)))
+        if (
+            isinstance(error := session.preview.mapping_refusal, AoaError)
+            and not self.editor.hasFocus()
+        ):
+            self.editor.reveal(error.line)
         self.exports.setEnabled(slices is not None or bool(self._text))
         self.problems.show_messages(program_messages(session.preview))
         if slices and self.editor.hasFocus():

@@ -61,7 +61,7 @@ def describe_lora(entry: LoraEntry, lora: OpenLora | RefusalError | None) -> Lor
         adapter.name,
         status,
         tone,
-        joined(lora.family, " + ".join(adapter.kinds[:2]), rank and f"rank {rank}"),
+        joined(" + ".join(adapter.kinds[:2]), rank and f"rank {rank}", lora.family),
         adapter.trigger_words,
         tuple((label, text) for label, text in facts.items() if text),
         tuple(_messages(entry, match)) if match and entry.enabled else (),
@@ -79,13 +79,14 @@ def _messages(entry: LoraEntry, match: Match) -> Iterator[Message]:
     for group in match.groups:
         heading = f"{group.title} ({counted(group.count, 'layer')})"
         if match.placements and (entry.skip_unmatched or (group.absent and entry.skip_absent)):
-            undo = {"skip_unmatched": False} | ({"skip_absent": False} if group.absent else {})
-            yield Message("warning", f"Left out: {heading}", "", (Action("Undo", dict(undo)),))
+            options = ("skip_unmatched", "skip_absent") if group.absent else ("skip_unmatched",)
+            undo = Action("Undo", dict.fromkeys(options, False))
+            yield Message("warning", f"Left out: {heading}", actions=(undo,))
             continue
-        more = group.count - len(group.examples)
-        examples = () if group.absent else (*group.examples, *[f"and {more:,} more"][: more > 0])
         option = "skip_absent" if group.absent else "skip_unmatched"
         leave = Action("Leave it out" if group.absent else "Leave these out", {option: True})
         actions = (leave,) if match.placements else ()
-        yield Message("error", heading, "\n".join((group.cause, *examples)), actions)
+        yield Message(
+            "error", heading, group.cause, actions, () if group.absent else group.examples
+        )
     yield from (Message("warning", warning) for warning in match.warnings)

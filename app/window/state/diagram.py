@@ -15,6 +15,7 @@ MARGIN = 12
 _ROW = 52
 _GAP = 8
 _THINNEST = 4.0
+_VECTOR_SCALE = 0.4
 
 
 class Rect(NamedTuple):
@@ -75,13 +76,15 @@ def lay_out(slices: SliceMap, cluster: Cluster, width: float) -> Figure:
         {key: slices.sources[key] for key in cluster.sources},
         {name: slices.plan.tensors[name] for name in cluster.outputs},
     )
-    label_width, column = min(0.29 * width, 340), min(0.1 * width, 110)
+    label_width, column = min(0.28 * width, 300), min(0.09 * width, 110)
     inner = cluster_height(cluster) - 2 * MARGIN
     scale = min(
         min(column / columns, (inner / len(side) - _GAP) / rows)
         for side in sides
         for rows, columns in (_as_matrix(tensor.shape) for tensor in side.values())
     )
+    if all(len(tensor.shape) < 2 for side in sides for tensor in side.values()):
+        scale *= _VECTOR_SCALE
     blocks: dict[tuple[str, bool], Block] = {}
     for is_output, side in zip((False, True), sides, strict=True):
         for position, (key, tensor) in enumerate(side.items()):

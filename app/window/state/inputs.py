@@ -11,7 +11,8 @@ from ....core.adapters import Adapter, adapter_from, is_adapter
 from ....core.errors import RefusalError
 from ....core.families import Model
 from ....core.plan.mapping import read_program
-from ....core.plan.match import Match, adapter_family, match_adapter
+from ....core.plan.match import Match, match_adapter
+from ....core.plan.match_family import adapter_family
 from ....core.plan.recipe import AoaSource, Recipe
 from ....core.storage import Checkpoint, InputFile, open_checkpoint
 from .keys import KeyIndex
@@ -103,4 +104,5 @@ class Files:
 
 
 def _matched(lora: OpenLora, model: OpenModel) -> OpenLora:
-    return OpenLora(lora.adapter, lora.family, match_adapter(model.model, lora.adapter))
+    match = match_adapter(model.model, lora.adapter)
+    return OpenLora(lora.adapter, match.family_title, match)

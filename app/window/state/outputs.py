@@ -61,12 +61,10 @@ def starting_programs(model: Model) -> Iterator[tuple[str, AoaSource]]:
     main = model.components[0]
     if main.family is None:
         return
-    for name, layout in main.family.layouts.items():
-        if not layout.aoa or main.layout not in (NATIVE, name):
+    for name in main.family.layouts:
+        if not (text := main.family.program(name)) or main.layout not in (NATIVE, name):
             continue
-        text, reverse = layout.aoa.strip() + "\n", False
-        if main.layout == name:
-            text, reverse = (layout.back.strip() + "\n", False) if layout.back else (text, True)
+        reverse = main.layout == name
         if main.prefix:
             prefixed = f"{main.prefix}**"
             text = f"{text}** -> {prefixed}\n" if reverse else f"{prefixed} -> **\n{text}"

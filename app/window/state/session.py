@@ -183,10 +183,12 @@ class Session:
         self._set_notices([*self.notices, refusal_message(refusal)])
 
     def dismiss(self, notice: Message) -> None:
-        self._set_notices([each for each in self.notices if each is not notice])
+        self._set_notices([each for each in self.notices if each != notice])
 
     def _set_notices(self, notices: Sequence[Message]) -> None:
-        self.notices = tuple(notices)
+        self.notices = tuple(
+            notice for n, notice in enumerate(notices) if notice not in notices[:n]
+        )
         self._announce(Topic.NOTICES)
 
     def point_at(self, focus: Focus) -> None:

@@ -8,7 +8,7 @@ from .jobs import Job
 from .status import outcome_message
 from .wording import Message, duration_text, joined, strength_text
 
-FIGURES = ("Written", "Time", "Speed", "Peak buffers", "Update kept", "Noise")
+FIGURES: tuple[str, ...] = ("Written", "Time", "Speed", "Peak buffers", "Update kept", "Noise")
 _NAMED = 5
 
 

@@ -23,10 +23,13 @@ class Action(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Message:
+    """`examples` are names, shown one to a line."""
+
     tone: Tone
     text: str
     detail: str = ""
     actions: tuple[Action, ...] = ()
+    examples: tuple[str, ...] = ()
 
 
 def sentence(text: str) -> str:

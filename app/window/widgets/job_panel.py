@@ -32,8 +32,9 @@ class JobPanel(QStackedWidget):
         empty.setAlignment(Qt.AlignmentFlag.AlignCenter)
 
         self.figures = {name: Label(role="figure") for name in FIGURES}
-        figures = row(spacing=26)
+        figures = row(spacing=8)
         for name, label in self.figures.items():
+            label.setFixedWidth(104 if name == "Speed" else 88)
             figures.addLayout(column(Label(name, "small"), label, spacing=1))
         figures.addStretch()
         self._buttons = framed(
@@ -49,6 +50,7 @@ class JobPanel(QStackedWidget):
         self.table.picked.connect(self._select)
         self.table.shade = self._shade
         self._left = column(self.messages, spacing=10)
+        self._left.addStretch()
         left = QScrollArea(widgetResizable=True)
         left.setWidget(framed(self._left))
         left.setFocusPolicy(Qt.FocusPolicy.NoFocus)
@@ -68,7 +70,7 @@ class JobPanel(QStackedWidget):
             from .job_plot import JobPlot
 
             self.plot = JobPlot()
-            self._left.addWidget(self.plot, 1)
+            self._left.insertWidget(1, self.plot, 1)
         return self.plot
 
     @property
@@ -80,7 +82,9 @@ class JobPanel(QStackedWidget):
         if (job := self._session.job) is None:
             return
         self.setCurrentIndex(1)
-        self.prepare_plot().show_samples(job.samples)
+        plot = self.prepare_plot()
+        plot.show_samples(job.samples)
+        plot.setVisible(job.outcome is None or self._report is not None)
         for name, text in job_figures(job).items():
             self.figures[name].setText(text)
         self.messages.show_messages(job_messages(job))

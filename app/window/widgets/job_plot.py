@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import pyqtgraph
+from PySide6.QtCore import QSize
 from PySide6.QtWidgets import QWidget
 
 from ....core.units import format_size
@@ -37,7 +38,7 @@ class Chart(pyqtgraph.PlotWidget):
             axis.setStyle(tickFont=font, tickLength=0, hideOverlappingLabels=False)
         self.getAxis("left").setWidth(54)
 
-    def sizeHint(self) -> object:
+    def sizeHint(self) -> QSize:
         return self.minimumSize()
 
     def show_lines(self, seconds: list[float], lines: dict[str, list[float]]) -> None:
@@ -54,7 +55,8 @@ class Chart(pyqtgraph.PlotWidget):
             self.lines[name].setData(seconds, values)
         top = max((value for values in lines.values() for value in values), default=0) or 1e6
         end = max([*seconds, 0.1])
-        self.setRange(xRange=(0, 1.1 * end), yRange=(0, 1.2 * top), padding=0)
+        self.setXRange(0, 1.1 * end, padding=0)
+        self.setYRange(0, 1.2 * top, padding=0)
         self.getAxis("left").setTicks([[(top, format_size(top)), (0, "0")]])
         self.getAxis("bottom").setTicks([[(end, f"{end:.1f} s")]])
 

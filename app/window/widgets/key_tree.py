@@ -256,6 +256,7 @@ class KeyTree(QFrame):
     def _list_keys(self) -> None:
         model = self._shown
         root = model.keys.filtered(self.filter.text()) if model else Node("", [])
+        self.view.scrollToTop()
         self.view.keys.show_tree(root)
         if model:
             count = counted(len(model.keys.keys), "tensor")

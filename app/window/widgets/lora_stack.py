@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from PySide6.QtCore import Qt, Signal
+from PySide6.QtCore import Qt, QTimer, Signal
 from PySide6.QtWidgets import QFormLayout, QFrame, QScrollArea, QWidget
 
 from ....core.plan.recipe import LoraEntry
@@ -104,6 +104,7 @@ class LoraStack(QFrame):
         self.setMinimumWidth(300)
         self._session = link.session
         self.cards: dict[Path, Card] = {}
+        self._read: set[Path] = set()
         self._list = column()
         self._count = Label(tone="muted")
         hint = Label("Drop LoRAs here", tone="muted")
@@ -111,7 +112,7 @@ class LoraStack(QFrame):
         content = QWidget()
         zone = framed(column(hint, margins=20), "drop")
         content.setLayout(column(self._list, zone, STRETCH, margins=(12, 0, 12, 12)))
-        scroll = QScrollArea(widgetResizable=True)
+        scroll = self._scroll = QScrollArea(widgetResizable=True)
         scroll.setHorizontalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
         scroll.setFocusPolicy(Qt.FocusPolicy.NoFocus)
         scroll.setWidget(content)
@@ -143,4 +144,10 @@ class LoraStack(QFrame):
             for widget in card.findChildren(QWidget):
                 if widget.focusPolicy() & Qt.FocusPolicy.TabFocus:
                     QWidget.setTabOrder(previous, previous := widget)
+        newest = [path for path in entries if path in session.inputs.loras.keys() - self._read]
+        self._read = set(session.inputs.loras)
+        if newest:
+            # A card has its size only once its layout has run.
+            shown = self.cards[newest[-1]]
+            QTimer.singleShot(30, shown, lambda: self._scroll.ensureWidgetVisible(shown, 0, 0))
         self._count.setText(str(len(entries) or ""))

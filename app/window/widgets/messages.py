@@ -10,7 +10,7 @@ from PySide6.QtWidgets import QFrame, QLabel, QWidget
 
 from ..state.wording import Action, Message, Tone
 from ..theme import colours, icon
-from .parts import STRETCH, Paragraph, button, column, framed, replace_widgets, row, styled
+from .parts import STRETCH, Label, Paragraph, button, column, framed, replace_widgets, row, styled
 
 _GLYPHS = {"muted": "info", "good": "check-circle", "warning": "warning", "error": "warning-circle"}
 
@@ -52,6 +52,11 @@ class MessageList(QWidget):
         body = column(Paragraph(message.text), spacing=3)
         if message.detail:
             body.addWidget(Paragraph(message.detail, "small"))
+        for example in message.examples:
+            # A key has no spaces to wrap at, so it is cut short.
+            line = (Paragraph if " " in example else Label)(example, "small", "plain")
+            line.setToolTip(example)
+            body.addWidget(line)
         if message.actions:
             links = [
                 button(action.title, partial(self._take, message, action), "link")

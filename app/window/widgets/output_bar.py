@@ -173,7 +173,7 @@ class OutputBar(QFrame):
         message = status.message
         self._tone.show_tone(message.tone)
         self._tone.setVisible(message.tone != "muted")
-        styled(self.text, tone="muted" if message.tone == "muted" else "")
+        styled(self.text, tone="muted" if message.tone == "muted" else "plain")
         self.text.setText(message.text.partition("\n")[0])
         self.text.setToolTip(message.text)
         self.detail.setText(message.detail.replace("\n", " "))

@@ -54,7 +54,6 @@ class Label(QLabel):
         super().__init__()
         self.setTextFormat(Qt.TextFormat.PlainText)
         self.setText(text)
-        self.elide = Qt.TextElideMode.ElideRight
         styled(self, role=role, tone=tone)
 
     def minimumSizeHint(self) -> QSize:
@@ -65,7 +64,9 @@ class Label(QLabel):
         if self.sizeHint().width() <= self.width():
             super().paintEvent(event)
             return
-        text = self.fontMetrics().elidedText(self.text(), self.elide, area.width())
+        text = self.fontMetrics().elidedText(
+            self.text(), Qt.TextElideMode.ElideMiddle, area.width()
+        )
         with QPainter(self) as painter:
             painter.drawText(area, self.alignment(), text)
 
@@ -165,7 +166,7 @@ def _filled(layout: _Layout, items: Iterable[Item], spacing: int, margins: Margi
     layout.setSpacing(spacing)
     layout.setContentsMargins(*((margins,) * 4 if isinstance(margins, int) else margins))
     for item in items:
-        if item is STRETCH:
+        if item is None:
             layout.addStretch(1)
         elif isinstance(item, int):
             layout.addSpacing(item)

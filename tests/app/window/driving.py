@@ -1,0 +1,69 @@
+"""Using the window as a person does."""
+
+import time
+
+from PySide6.QtCore import QMimeData, QPointF, Qt, QUrl
+from PySide6.QtGui import QDragEnterEvent, QDragMoveEvent, QDropEvent
+from PySide6.QtTest import QTest
+from PySide6.QtWidgets import QApplication, QLabel, QPushButton
+
+LEFT, PLAIN = Qt.MouseButton.LeftButton, Qt.KeyboardModifier.NoModifier
+
+
+def settle(window, seconds=120):
+    """Run the event loop until no work or reply is left."""
+    deadline, quiet = time.monotonic() + seconds, 0
+    while quiet < 3:
+        assert time.monotonic() < deadline, "the window never settled"
+        quiet = quiet + 1 if window.session.requests.wait(0.002) else 0
+        QApplication.processEvents()
+
+
+def send_drop(window, paths, onto=None):
+    """The events go to the native window, so Qt itself finds the widget that takes them."""
+    data = QMimeData()
+    data.setUrls([QUrl.fromLocalFile(str(path)) for path in paths])
+    target = onto or window
+    point = target.mapTo(window, target.rect().center())
+    actions = Qt.DropAction.CopyAction | Qt.DropAction.MoveAction
+    for kind in (QDragEnterEvent, QDragMoveEvent, QDropEvent):
+        event = kind(QPointF(point), actions, data, LEFT, PLAIN)
+        QApplication.sendEvent(window.windowHandle(), event)
+    return event
+
+
+def drop(window, *paths, onto=None):
+    event = send_drop(window, paths, onto)
+    settle(window)
+    return event
+
+
+def type_into(window, box, text):
+    box.setFocus()
+    box.selectAll()
+    QTest.keyClicks(box, str(text))
+    settle(window)
+
+
+def click(window, widget):
+    assert widget.isVisible() and widget.isEnabled()
+    QTest.mouseClick(widget, LEFT)
+    settle(window)
+
+
+def press(window, title, inside=None):
+    buttons = (inside or window).findChildren(QPushButton)
+    (found,) = [each for each in buttons if each.text() == title and each.isVisible()]
+    click(window, found)
+
+
+def choose(window, choice, title):
+    choice.setCurrentIndex(choice.findText(title))
+    assert choice.currentText() == title
+    choice.activated.emit(choice.currentIndex())
+    settle(window)
+
+
+def text_of(widget):
+    labels = [each for each in widget.findChildren(QLabel) if each.isVisible()]
+    return "\n".join(each.text() for each in labels).replace("\u200b", "")
