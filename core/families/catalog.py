@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import lru_cache
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,13 @@ import msgspec
 from platformdirs import user_config_path
 
 from ..errors import RefusalError, refusing_os_errors
-from . import formulas
+from . import formulas, programs
 from .family import NATIVE, Family
+from .patterns import spelled_out
 
 BUILT_IN = Path(__file__).parents[2] / "resources" / "families"
 MAX_FILE_SIZE = 1 << 20
+MAX_NAMES = 10_000
 _REMEDY = "Correct this family file, or remove it."
 # These say what a family is, so a family that extends another states its own.
 _NOT_INHERITED = ("priority", "variants", "config", "gguf_architecture")
@@ -50,7 +53,7 @@ def _load(own_folder: Path) -> tuple[Family, ...]:
         try:
             family = msgspec.convert(_inherited(name, tables), Family)
             if name in own:
-                _check(family)
+                check(family)
         except (msgspec.ValidationError, ValueError) as error:
             raise RefusalError(str(error), file=path, remedy=_REMEDY) from error
         families.append(family)
@@ -93,7 +96,8 @@ def _overlaid(base: Any, top: Any, depth: int) -> Any:
     return base | {key: _overlaid(base.get(key), value, depth - 1) for key, value in top.items()}
 
 
-def _check(family: Family) -> None:
+def check(family: Family) -> None:
+    """Finds a file's faults now, and not in the middle of a job."""
     for name, layout in family.layouts.items():
         chain = [name]
         while layout.after:
@@ -105,11 +109,11 @@ def _check(family: Family) -> None:
         raise ValueError("it needs a [layouts.native] table, without a program")
     if not any(layout.marks for layout in family.layouts.values()):
         raise ValueError("none of its layouts has marks, so no model would be recognised")
-    for formula in filter(None, formulas_of(family)):
+    conditions = [each.when for each in (*family.layouts.values(), *family.variants)]
+    config = [family.config.when, *family.config.derived.values()] if family.config else []
+    for formula in filter(None, conditions + config):
         formulas.parse(formula)
-
-
-def formulas_of(family: Family) -> Iterator[str]:
-    yield from (each.when for each in (*family.layouts.values(), *family.variants))
-    if family.config:
-        yield from (family.config.when, *family.config.derived.values())
+    for name in family.layouts:
+        programs.parsed(family, name)
+    if next(islice(spelled_out(family.patterns()), MAX_NAMES, None), None) is not None:
+        raise ValueError(f"its patterns stand for more than {MAX_NAMES:,} names")

@@ -9,7 +9,7 @@ from typing import Any
 from ..errors import RefusalError
 from ..geometry import Mosaic
 from .component import Component
-from .family import DIFFUSERS, Family
+from .family import DIFFUSERS, NATIVE, Family
 from .formulas import NoAnswerError, Shapes
 from .model import Model
 from .patterns import within
@@ -33,7 +33,8 @@ def convert(model: Model, layout: str) -> Converted:
     the main component alone, or an all-in-one file where the family has such files."""
     main = model.components[0]
     family = main.family_with(layout)
-    if layout == main.layout:
+    # transformers publishes language models under several namings, each native to its model.
+    if layout == main.layout or (layout == NATIVE and main.role == "language"):
         return _unchanged(model, family)
 
     _check_mapped(main, family, layout)
@@ -63,6 +64,8 @@ def convert(model: Model, layout: str) -> Converted:
             "The shapes do not settle this model's config.json. To load it with from_pretrained, "
             "copy that file from the model's diffusers release."
         )
+    if any(name.startswith("scheduler/") for name in model.checkpoint.side_files):
+        notes.append("The pipeline's scheduler settings, such as v-prediction, are not included.")
     if main.role == "language":
         notes.append(f"transformers cannot load the {layout} layout with this model's config.json.")
     return Converted(tensors, tuple(dropped), tuple(notes), config)
@@ -92,6 +95,7 @@ def _bundled(model: Model, family: Family, layout: str) -> dict[str, Mosaic]:
     tensors = _named(model.components[0], layout, slot.prefix if slot else "")
     for component in model.components[1:]:
         slot = slots.pop(component.role, None)
+        # A component with one layout is only named, and its keys may not be what the slot needs.
         if slot and len(component.layouts) > 1 and slot.layout in component.layouts:
             tensors |= _named(component, slot.layout, slot.prefix)
     return tensors

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
 
@@ -85,6 +86,14 @@ class Family(_Table, frozen=True, eq=False):
     def has_diffusers_names(self) -> bool:
         """Whether the native names are diffusers' own, so that only the packaging differs."""
         return DIFFUSERS in self.layouts and not self.program(DIFFUSERS)
+
+    def patterns(self) -> Iterator[str]:
+        yield from self.blocks + self.sensitive + self.unmapped + self.widens + self.transposed
+        yield from (*self.adapters.modules, *self.adapters.inputs, *self.adapters.depths)
+        for modules in self.optional.values():
+            yield from modules
+        for layout in self.layouts.values():
+            yield from layout.marks + layout.lacks + layout.unused
 
     def layout(self, name: str, model: Path | None = None) -> Layout:
         if name not in self.layouts:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 
 from .catalog import all_families
@@ -36,7 +36,7 @@ def likely_families(modules: Modules) -> tuple[Family, ...]:
         return ()
     families = [family for family, score in scores.items() if score == best]
     # A small test model has the sizes of no published one, so these only break ties.
-    for fits in (_has_published_inputs, _has_published_depth):
+    for fits in (_has_published_inputs, _is_deep_enough, _covers_every_block):
         if len(families) > 1:
             families = [family for family in families if fits(family, inputs)] or families
     return tuple(families)
@@ -57,11 +57,17 @@ def _has_published_inputs(family: Family, inputs: Mapping[str, int | None]) -> b
     return True
 
 
-def _has_published_depth(family: Family, inputs: Mapping[str, int | None]) -> bool:
-    """An adapter may leave out the last blocks, so only too many blocks rule a family out."""
-    for pattern, depth in family.adapters.depths.items():
-        matches = map(compiled((underscored(pattern),), "_").match, inputs)
-        numbers = {int(match[match.lastindex]) for match in matches if match and match.lastindex}
-        if numbers and max(numbers) >= depth:
-            return False
-    return True
+def _is_deep_enough(family: Family, inputs: Mapping[str, int | None]) -> bool:
+    depths = family.adapters.depths.items()
+    return all(max(_numbers(pattern, inputs), default=0) < depth for pattern, depth in depths)
+
+
+def _covers_every_block(family: Family, inputs: Mapping[str, int | None]) -> bool:
+    """An adapter may leave blocks out, but hardly just those that another family lacks."""
+    depths = family.adapters.depths.items()
+    return bool(depths) and all(len(_numbers(each, inputs)) == depth for each, depth in depths)
+
+
+def _numbers(pattern: str, names: Iterable[str]) -> set[int]:
+    matches = map(compiled((underscored(pattern),), "_").match, names)
+    return {int(match[match.lastindex]) for match in matches if match and match.lastindex}

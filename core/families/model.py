@@ -16,15 +16,12 @@ from .family import DIFFUSERS, NATIVE, Role
 from .recognition import recognise
 
 _ROLES = get_args(Role)
-# The module that owns a weight is a norm, an embedding or a router, whatever the model.
-_SENSITIVE_MODULE = re.compile(
-    r"(norm\w*|embed\w*|_emb|relative_attention_bias|mlp\.gate|moe\.gate|router|_expert_gate"
-    r"|(^|\.)(wte|wpe|shared|ln_\w+))\.weight$",
-    re.IGNORECASE,
-)
 _MATRIX = re.compile(r"(^|[._])weight$|\.experts\.\w+_proj$")
-_ENDS_OF_UNKNOWN_MODEL = re.compile(
-    r"embedder|embedding|(^|\.)(\w*head|output|classifier|score|final_layer\..*)\.weight$"
+_NORM_OR_EMBEDDING = re.compile(r"(norm\w*|embed\w*|_emb|attention_bias)\.weight$", re.IGNORECASE)
+# With no family to say where the blocks are, the usual names of input layers, heads and routers.
+_USUALLY_SENSITIVE = re.compile(
+    r"embed|(^|\.)(wte|wpe|shared|\w*head|output|classifier|score|final_layer\..*"
+    r"|router|(mlp|\w*moe)\.gate)\.weight$"
 )
 
 
@@ -70,11 +67,11 @@ class Model:
 
     def is_sensitive(self, name: str, shape: Shape) -> bool:
         """Whether the tensor stays wide when the model is narrowed to fp8 or quantised."""
-        if len(shape) < 2 or _SENSITIVE_MODULE.search(name) or not _MATRIX.search(name):
+        if len(shape) < 2 or _NORM_OR_EMBEDDING.search(name) or not _MATRIX.search(name):
             return True
         component = self._owners.get(name)
         if component is None or component.family is None:
-            return bool(_ENDS_OF_UNKNOWN_MODEL.search(name))
+            return bool(_USUALLY_SENSITIVE.search(name))
         return component.is_sensitive(name)
 
     @cached_property

@@ -26,7 +26,7 @@ def run(
     reverse: bool = False,
 ) -> Mapping[str, Mosaic]:
     """From the native naming to `layout`, or back. `tensors` are mosaics over the checkpoint."""
-    program = _parsed(family, layout)
+    program = parsed(family, layout)
     # A partly narrowed model may hold q, k and v in different types, which AOA would not join.
     is_mixed = len({each.dtype for each in tensors.values() if each.dtype.is_weight}) > 1
     if is_mixed:
@@ -45,7 +45,7 @@ def run(
 
 
 @lru_cache(maxsize=64)
-def _parsed(family: Family, layout: str) -> aoa.Program:
+def parsed(family: Family, layout: str) -> aoa.Program:
     return aoa.parse(family.program(layout), f"{family.file}, layout {layout}")
 
 

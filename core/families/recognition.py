@@ -5,12 +5,15 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
+from itertools import islice
 from typing import NamedTuple
 
 from .family import Family, Layout
 from .formulas import Shaped, Shapes
 from .patterns import spelled_out
 
+# Far more than any model has. It keeps the time linear on a file that is all marks.
+_MAX_SIGHTINGS = 256
 # A ControlNet copies the first blocks of its model, and so has the model's marks.
 _CONTROLNET_MARKS = (
     "controlnet_blocks.0.weight",
@@ -39,7 +42,9 @@ def recognise(
     tensors: Mapping[str, Shaped], families: tuple[Family, ...]
 ) -> tuple[dict[Sighting, list[str]], list[str]]:
     """Each component with its keys, and the keys that belong to none."""
-    sightings, copies = _distinct(list(_sightings(tensors, families)))
+    seen = list(islice(_sightings(tensors, families), _MAX_SIGHTINGS))
+    seen.sort(key=lambda each: (len(each.prefix), families.index(each.family)))
+    sightings, copies = _distinct(seen)
     keys: dict[Sighting, list[str]] = {sighting: [] for sighting in sightings}
     others: list[str] = []
     homes = {each.prefix + beside: others for each in sightings for beside in _BESIDE}
@@ -85,11 +90,11 @@ def _fits(layout: Layout, shapes: Shapes) -> bool:
 
 
 def _distinct(sightings: list[Sighting]) -> tuple[list[Sighting], list[str]]:
-    """One sighting per component, and the prefixes of second copies such as EMA weights."""
+    """The first sighting of each component, and the prefixes of copies such as EMA weights."""
     originals = {each.family for each in sightings if not _COPY.search(each.prefix)}
     kept: dict[str, Sighting] = {}
     copies = []
-    for each in sorted(sightings, key=lambda each: (len(each.prefix), -each.family.priority)):
+    for each in sightings:
         if _COPY.search(each.prefix) and each.family in originals:
             copies.append(each.prefix)
         elif not any(_is_part(each, kept.get(prefix)) for prefix in _outer(each.prefix)):

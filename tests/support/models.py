@@ -10,8 +10,8 @@ Native tensors come from our own `convert`. The family tests hold that to diffus
 
 # ruff: noqa: E501
 import copy
-import json
 import inspect
+import json
 import re
 from pathlib import Path
 
@@ -142,7 +142,7 @@ TEXT_MODELS = {
         "vision_config": _QWEN_TOWER | {"num_position_embeddings": 16, "deepstack_visual_indexes": [0]},
     }),
     "llava": ("LlavaForConditionalGeneration", {"text_config": _LLAMA | {"model_type": "llama"}, "vision_config": _TOWER | {"model_type": "clip_vision_model"}}),
-    "llava-gemma3": ("Gemma3ForConditionalGeneration", {"text_config": _LLAMA | {"head_dim": 8}, "vision_config": _TOWER, "mm_tokens_per_image": 4}),
+    "llava-gemma3": ("Gemma3ForConditionalGeneration", {"text_config": _LLAMA | {"head_dim": 8}, "vision_config": _TOWER, "mm_tokens_per_image": 4, "tie_word_embeddings": False}),
 }
 # fmt: on
 
