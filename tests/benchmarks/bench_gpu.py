@@ -38,7 +38,7 @@ def kernel_times(dtype, rank=32):
     }
     for name, each in PASSES.items():
         times[name] = milliseconds(
-            lambda p=each: triton_maths.launch(base, factors, out, p, 0, sums)
+            lambda p=each: triton_maths.launch(base, factors, out, p, 0, sums, False)
         )
     return times
 
@@ -83,9 +83,7 @@ def bench_ring():
     stack = [(clone_to(random_lora(shapes, 32, 0.0005), "cuda"), 0.8)]
     out, size = clone_to(base, "pinned"), sum(tensor.nbytes for tensor in base.values())
     rate = size / time_call(lambda: fuse_state_dict(base, stack, out=out, device="cuda"))
-    print(
-        f"\nPinned transfer: {one_way / 1e9:.1f} GB/s one way, {both_ways / 1e9:.1f} each way at once"
-    )
+    print(f"\nPinned: {one_way / 1e9:.1f} GB/s one way, {both_ways / 1e9:.1f} each way at once")
     print(f"Host to host, {size / 1e9:.1f} GB: {rate / 1e9:.1f} GB/s")
     met = check_target("share of the two-way rate", rate / both_ways, at_least=0.8)
 

@@ -59,7 +59,8 @@ def bench_state_dict(device):
 
 
 def language_model(device):
-    config = LlamaConfig(4000, 2048, 8192, 6 if device == "cpu" else 32, 16)
+    sizes = {"vocab_size": 4000, "hidden_size": 2048, "intermediate_size": 8192}
+    config = LlamaConfig(num_hidden_layers=6 if device == "cpu" else 32, **sizes)
     return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
 
 

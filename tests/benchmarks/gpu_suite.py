@@ -1,4 +1,4 @@
-"""Every CUDA test and benchmark, with no Qt, diffusers or network. Missed targets do not fail it."""
+"""Every CUDA test and benchmark, with no Qt, diffusers or network."""
 
 import subprocess
 import sys

@@ -175,14 +175,20 @@ class GpuLane(Lane):
             update = update.contiguous()
         sums = self.scratch("sums", 4 * self._maths.programs(update, count))
         last: dict[Pass, Tally] = {}
+        careful = self._maths is torch_maths or update is None
 
         def kernel(each: Pass) -> Tally:
+            nonlocal careful
             # A whole pass costs little more than its launch, so samples are whole passes too.
-            if (each := each._replace(every=1)) not in last:
-                self._maths.launch(base, update, result, each, counter, sums)
+            each = each._replace(every=1)
+            while each not in last:
+                self._maths.launch(base, update, result, each, counter, sums, careful)
                 *totals, clipped = self.to_host("sums", sums).reshape(-1, 4).sum(0, float).tolist()
                 last.clear()
-                last[each] = Tally(*totals, clipped=int(clipped))
+                if careful or not clipped:
+                    last[each] = Tally(*totals, clipped=int(clipped))
+                else:
+                    careful = True
             return last[each]
 
         exact = update is None or out.dtype is DType.F32

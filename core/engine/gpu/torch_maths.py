@@ -42,8 +42,9 @@ def launch(
     each: Pass,
     counter: int,
     sums: torch.Tensor,
+    careful: bool,
 ) -> None:
-    """One pass, which writes four sums for each stretch."""
+    """One pass, which writes four sums for each stretch. It is always careful."""
     for row, start in enumerate(range(0, len(out.array), STRETCH)):
         part = slice(start, start + STRETCH)
         before = values_of(Codes(base.array[part], base.dtype)).float()

@@ -13,18 +13,19 @@ from ..lane import Codes
 from ..rounding import Pass
 from . import triton_kernels
 
-DEPTH_STEP = 32
+RANK_STEP = 32
 _FLAT_BLOCK = 4096
 
 
 class Block(NamedTuple):
     rows: int
     columns: int
-    warps: int
+    span: int
     stages: int
 
 
-BLOCK = Block(64, 128, 4, 3)
+BLOCK = Block(64, 64, 512, 3)
+WARPS = 4
 
 
 @cache
@@ -41,34 +42,45 @@ def grid_constants(dtype: DType) -> tuple[int, ...]:
 def split_factors(up: torch.Tensor, down: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """bf16 factors, the second transposed, whose product has 16 good bits on the tensor cores.
 
-    Each float32 is a high and a low half, and the product of the two low halves is left out.
+    A row holds its float32 values' high halves and then their low halves. The kernel leaves out
+    the product of the two low halves.
     """
     both = torch.cat([up, down.T])
     rank = both.shape[1]
-    split = both.new_zeros((len(both), 3 * rank + -3 * rank % DEPTH_STEP), dtype=torch.bfloat16)
-    thirds = split[:, : 3 * rank].unflatten(1, (3, rank))
-    thirds.copy_(both[:, None])
-    both -= thirds[:, 0]
-    thirds[: len(up), 1] = both[: len(up)]
-    thirds[len(up) :, 2] = both[len(up) :]
-    return split[: len(up)], split[len(up) :]
+    halves = both.new_zeros((len(both), 2, rank + -rank % RANK_STEP), dtype=torch.bfloat16)
+    high, low = halves[..., :rank].unbind(1)
+    torch.sub(both, high.copy_(both), out=low)
+    return halves[: len(up)], halves[len(up) :]
 
 
 def programs(update: Any, count: int) -> int:
     """How many rows of four sums a launch writes."""
     if not isinstance(update, tuple):
         return -(-count // _FLAT_BLOCK)
-    return -(-len(update[0]) // BLOCK.rows) * -(-len(update[1]) // BLOCK.columns)
+    return -(-len(update[0]) // BLOCK.rows) * -(-len(update[1]) // BLOCK.span)
 
 
-def launch(base: Codes, update: Any, out: Codes, each: Pass, counter: int, sums: Any) -> None:
-    """One pass. `update` is None, a flat float32 tensor or a pair from `split_factors`."""
+def launch(
+    base: Codes, update: Any, out: Codes, each: Pass, counter: int, sums: Any, careful: bool
+) -> None:
+    """One pass. `update` is None, a flat float32 tensor or a pair from `split_factors`.
+
+    If a pass that is not `careful` counts any value as clipped, its results are void.
+    """
     count = len(out.array)
     grid = grid_constants(out.dtype)
-    dithered = 0 if not each.dither else 1 if each.gain == 1 else 2
+    dithered = 0 if not each.dither else 1 if each[:2] == (1, 1) else 2
     push = float(each.gain - 1) * 2 ** (grid[0] - 1)
     signed_counter = (counter + 2**31) % 2**32 - 2**31
-    shared = (signed_counter, push, each.dither, grid_constants(base.dtype)[0], grid, dithered)
+    shared = (
+        signed_counter,
+        push,
+        each.dither,
+        grid_constants(base.dtype)[0],
+        grid,
+        dithered,
+        careful,
+    )
     kernels: Any = triton_kernels
     if not isinstance(update, tuple):
         kernels.add_and_round[(programs(update, count),)](
@@ -78,7 +90,6 @@ def launch(base: Codes, update: Any, out: Codes, each: Pass, counter: int, sums:
     up, down = update
     kernels.multiply_add_and_round[(programs(update, count),)](
         *(base.array, up, down, out.array, sums, len(up), len(down), *shared),
-        *(up.shape[1], BLOCK.rows, BLOCK.columns, DEPTH_STEP),
-        num_warps=BLOCK.warps,
-        num_stages=BLOCK.stages,
+        *(up.shape[2], RANK_STEP, *BLOCK),
+        num_warps=WARPS,
     )
