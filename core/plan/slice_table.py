@@ -11,6 +11,7 @@ import msgspec
 
 from ..aoa import Slice, box_text, destinations_of, slice_table, slices_of
 from ..geometry import Box
+from ..storage.tensors import storage_label
 from .patches import Patch
 from .plan import Plan
 
@@ -40,6 +41,22 @@ def patched_regions(plan: Plan, patch: Patch, outputs: Iterable[str]) -> Iterato
             yield PatchedRegion(patch, moved.destination, moved.destination_box, in_output=True)
 
 
+def type_label(plan: Plan, key: str, *, is_output: bool) -> str:
+    if not is_output:
+        return storage_label(plan.model.checkpoint.tensors[key])
+    encoding = plan.encodings.get(key)
+    return (encoding.codec if encoding else plan.tensors[key].dtype).label
+
+
+def operations(plan: Plan, each: Slice) -> tuple[str, ...]:
+    """As `Slice.operations`, which knows a quantised output only as the fp32 it is made from."""
+    if each.destination not in plan.encodings:
+        return each.operations
+    steps = each.operations[:-1] if each.casts else each.operations
+    written = type_label(plan, each.destination, is_output=True)
+    return steps if written == type_label(plan, each.source, is_output=False) else (*steps, written)
+
+
 def table_csv(plan: Plan) -> bytes:
     """One row a slice, then one for each dropped or added tensor."""
     text = io.StringIO()
@@ -49,7 +66,10 @@ def table_csv(plan: Plan) -> bytes:
         cells = (
             *(each.source, list(each.source_shape), box_text(each.source_box, each.source_shape)),
             *(each.destination, list(each.destination_shape)),
-            *(box_text(each.destination_box, each.destination_shape), ", ".join(each.operations)),
+            *(
+                box_text(each.destination_box, each.destination_shape),
+                ", ".join(operations(plan, each)),
+            ),
         )
         writer.writerow(dict(zip(_COLUMNS, map(_inert, cells), strict=True)))
     writer.writerows({"source": _inert(key), "operations": "dropped"} for key in plan.dropped)
@@ -68,7 +88,7 @@ def table_json(plan: Plan) -> bytes:
             "destination_shape": each.destination_shape,
             "destination_slice": [(span.start, span.stop) for span in each.destination_box],
             "permutation": each.permutation,
-            "operations": each.operations,
+            "operations": operations(plan, each),
         }
         for each in _slices(plan)
     ]

@@ -111,7 +111,9 @@ def _draw_ribbon_labels(painter: QPainter, ribbons: list[Ribbon], *, at_end: boo
     for ribbon in filter(lambda each: each.text, ribbons):
         room = ribbon.right - ribbon.left - 10
         elide = Qt.TextElideMode.ElideRight
-        lines = [metrics.elidedText(line, elide, int(room)) for line in ribbon.text.split("\n")]
+        one_line = ribbon.text.replace("\n", "  ")
+        text = one_line if metrics.horizontalAdvance(one_line) < room else ribbon.text
+        lines = [metrics.elidedText(line, elide, int(room)) for line in text.split("\n")]
         height = metrics.height() * len(lines)
         anchor: Rect = ribbon.end if at_end else ribbon.start
         area = QRectF(ribbon.left + 5, anchor.middle - height / 2, room, height)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from ....core.plan.slice_table import operations
 from ..state.session import Session
 from ..state.slices import Focus, SliceMap
 from ..theme import colours
@@ -45,7 +46,7 @@ class SliceTable(_LinkedTable):
     def show_slices(self, slices: SliceMap) -> None:
         def cells(position: int) -> list[str]:
             parts = [
-                (each.source_text, each.destination_text, ", ".join(each.operations))
+                (each.source_text, each.destination_text, ", ".join(operations(slices.plan, each)))
                 for each in slices.slices(*slices.rows[position])
             ]
             return ["; ".join(dict.fromkeys(texts)) for texts in zip(*parts, strict=True)]

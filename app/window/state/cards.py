@@ -52,10 +52,10 @@ def describe_lora(entry: LoraEntry, lora: OpenLora | RefusalError | None) -> Lor
         "Family": lora.family or "Unknown",
         "Dialect": adapter.dialect,
         "Kind": ", ".join(adapter.kinds),
-        "Ranks": ", ".join(map(str, ranks)),
+        "Rank": ", ".join(map(str, ranks)),
         "Components": ", ".join(COMPONENT_TITLES.get(role, role) for role in adapter.components),
-        **adapter.training,
     }
+    facts |= {label: text for label, text in adapter.training.items() if label not in facts}
     parts = {each.role in TEXT_ENCODERS for each in match.placements} if match else set()
     return LoraCard(
         adapter.name,

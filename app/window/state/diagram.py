@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ....core.aoa import Slice, box_text
 from ....core.geometry import Box, Shape, whole_box
-from ....core.plan.slice_table import patched_regions
+from ....core.plan.slice_table import operations, patched_regions, type_label
 from .slices import Cluster, SliceMap
 from .wording import joined, shape_text, strength_text
 
@@ -98,7 +98,7 @@ def lay_out(slices: SliceMap, cluster: Cluster, width: float) -> Figure:
                 key,
                 is_output,
                 tensor.shape,
-                joined(shape_text(tensor.shape), tensor.dtype.label),
+                joined(shape_text(tensor.shape), type_label(slices.plan, key, is_output=is_output)),
                 Rect(x, middle - down / 2, across, down),
                 Rect(label_x, middle - _ROW / 2, label_width, _ROW),
                 "" if sides[not is_output] else "added" if is_output else "dropped",
@@ -106,7 +106,12 @@ def lay_out(slices: SliceMap, cluster: Cluster, width: float) -> Figure:
             )
     _overlay_patches(slices, cluster, blocks)
     ribbons = [
-        _ribbon(each, blocks[each.source, False], blocks[name, True])
+        _ribbon(
+            each,
+            ", ".join(operations(slices.plan, each)),
+            blocks[each.source, False],
+            blocks[name, True],
+        )
         for name in cluster.outputs
         for each in slices.slices(name)
     ]
@@ -128,7 +133,7 @@ def _overlay_patches(
                 block.overlays.append(Overlay(rect, slices.stack_position(patch), text))
 
 
-def _ribbon(each: Slice, source: Block, output: Block) -> Ribbon:
+def _ribbon(each: Slice, steps: str, source: Block, output: Block) -> Ribbon:
     taken = box_text(each.source_box, each.source_shape)
     filled = box_text(each.destination_box, each.destination_shape)
     ranges = f"{taken} → {filled}".strip() if filled else taken
@@ -138,7 +143,7 @@ def _ribbon(each: Slice, source: Block, output: Block) -> Ribbon:
         _part(output, each.destination_box),
         source.rect.x + source.rect.width,
         output.rect.x,
-        "\n".join(filter(None, (ranges, ", ".join(each.operations)))),
+        "\n".join(filter(None, (ranges, steps))),
     )
 
 

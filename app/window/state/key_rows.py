@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ....core.plan.recipe import Recipe
+from ....core.storage.tensors import storage_label
 from ....core.units import counted, format_size
 from .inputs import Inputs, OpenLora
 from .keys import Node
@@ -44,7 +45,7 @@ class KeyRows:
         shape, dtype = counted(len(node.keys), "tensor"), ""
         if node.is_tensor:
             tensor = self._index.tensors[node.path]
-            shape, dtype = shape_text(tensor.shape), tensor.dtype.label
+            shape, dtype = shape_text(tensor.shape), storage_label(tensor)
         if is_wide:
             dtype = f"{dtype}, kept wide" if dtype else "kept wide"
         names = ", ".join(self._matches[position].adapter.name for position in loras)

@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from math import prod
 
 from ....core.storage import Stored
+from ....core.storage.tensors import storage_label, storage_size
 
 _NUMBER = re.compile(r"\d+")
 _BRANCH = re.compile(r"(?:[^.]*\.)*?\d+\.|[^.]*\.")
@@ -75,10 +75,10 @@ class KeyIndex:
         self.keys = sorted(tensors, key=lambda key: _NUMBER.sub(lambda n: n[0].zfill(12), key))
         self.order = {key: position for position, key in enumerate(self.keys)}
         self._lowered = [key.lower() for key in self.keys]
-        self._sizes = {key: t.dtype.nbytes(prod(t.shape)) for key, t in tensors.items()}
+        self._sizes = {key: storage_size(tensor) for key, tensor in tensors.items()}
         by_type: Counter[str] = Counter()
         for key, tensor in tensors.items():
-            by_type[tensor.dtype.label] += self._sizes[key]
+            by_type[storage_label(tensor)] += self._sizes[key]
         self.size = by_type.total()
         self.dtypes = [label for label, _ in by_type.most_common()]
         self.root = Node("", self.keys)

@@ -4,22 +4,20 @@ from __future__ import annotations
 
 import glob
 import os
-import re
 from collections.abc import Collection, Iterator
 from itertools import count
 from pathlib import Path
 
 from ....core.families import NATIVE, Model
-from ....core.plan.casting import matches
+from ....core.plan.casting import FP8_SCALED, matches
 from ....core.plan.recipe import AoaSource, Recipe
 from ....core.storage import Checkpoint
+from ....core.storage.codecs import WRITABLE_BLOCKS
 from .keys import Node
 from .slices import SliceMap
 
-_GGUF_TYPE = re.compile(r"q\d_\w+")
 
-
-def suggest_output(recipe: Recipe, checkpoint: Checkpoint, taken: Path | None) -> Path:
+def suggest_output(recipe: Recipe, checkpoint: Checkpoint, taken: Path | None = None) -> Path:
     """A free name beside the model: a folder for a folder, and else a file."""
     place = (checkpoint.path or Path("model")).absolute()
     in_folder = bool(checkpoint.side_files) or place.is_dir()
@@ -28,10 +26,12 @@ def suggest_output(recipe: Recipe, checkpoint: Checkpoint, taken: Path | None) -
     if place.parent.name == "snapshots":
         # Hugging Face's cache is no place for an output, and a commit's hash is no name.
         place = Path.home() / place.parent.parent.name.rpartition("--")[2]
-    if _GGUF_TYPE.fullmatch(recipe.dtype) or (place.suffix, recipe.dtype) == (".gguf", "keep"):
+    if recipe.dtype in WRITABLE_BLOCKS or (recipe.dtype == "keep" and checkpoint.sets[0].gguf):
         suffix = ".gguf"
+    elif recipe.max_shard_size or (in_folder and recipe.dtype != FP8_SCALED):
+        suffix = ""
     else:
-        suffix = "" if in_folder or recipe.max_shard_size else ".safetensors"
+        suffix = ".safetensors"
     stem = place.name if in_folder else place.stem.removesuffix(".safetensors.index")
     stem += "-fused" if recipe.loras else "-converted"
     paths = (place.with_name(f"{stem}{f'-{n}' * (n > 1)}{suffix}") for n in count(1))

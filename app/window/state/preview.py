@@ -9,6 +9,7 @@ from ....core.plan.plan import Plan
 from ....core.plan.planner import make_plan
 from ....core.plan.recipe import LoraEntry, Recipe
 from .inputs import Inputs, OpenLora
+from .outputs import suggest_output
 from .slices import SliceMap
 
 
@@ -43,6 +44,13 @@ def plan_of(recipe: Recipe, inputs: Inputs) -> Plan:
     return make_plan(recipe, inputs.model.model, matches)
 
 
+def trial_plan(recipe: Recipe, inputs: Inputs) -> Plan:
+    """A plan to look at, with whatever kind of output suits its type."""
+    assert inputs.model
+    recipe = replace(recipe, max_shard_size=None)
+    return plan_of(replace(recipe, output=suggest_output(recipe, inputs.model.checkpoint)), inputs)
+
+
 def preview_of(recipe: Recipe, inputs: Inputs) -> Preview:
     if inputs.model is None:
         return Preview(recipe)
@@ -53,7 +61,7 @@ def preview_of(recipe: Recipe, inputs: Inputs) -> Preview:
     except RefusalError as error:
         refusal = error
     try:
-        drawn = plan or plan_of(_mapping_only(recipe, inputs), inputs)
+        drawn = plan or trial_plan(_mapping_only(recipe, inputs), inputs)
     except RefusalError as error:
         return Preview(recipe, refusal=refusal, mapping_refusal=error)
     slices = SliceMap(drawn, inputs.model.keys.order)

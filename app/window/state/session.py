@@ -20,7 +20,7 @@ from ....core.storage.staging import refuse_overwriting
 from .inputs import Files, Inputs, OpenLora, OpenModel
 from .jobs import Job, run_job, warm_up
 from .outputs import suggest_output
-from .preview import Preview, plan_of, preview_of
+from .preview import Preview, preview_of, trial_plan
 from .requests import Request, Requests
 from .slices import Focus
 from .wording import Action, Message, refusal_message
@@ -247,7 +247,7 @@ class Session:
 
             for dtype in dtypes:
                 try:
-                    trial = plan_of(replace(recipe, dtype=dtype, output=None), inputs)
+                    trial = trial_plan(replace(recipe, dtype=dtype), inputs)
                     fidelity = forecast(trial, cancel=request.superseded)
                 except RefusalError:
                     fidelity = None  # choosing that type shows the refusal

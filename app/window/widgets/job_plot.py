@@ -55,8 +55,8 @@ class Chart(pyqtgraph.PlotWidget):
             self.lines[name].setData(seconds, values)
         top = max((value for values in lines.values() for value in values), default=0) or 1e6
         end = max([*seconds, 0.1])
-        self.setXRange(0, 1.1 * end, padding=0)
-        self.setYRange(0, 1.2 * top, padding=0)
+        view = self.getViewBox()
+        view.setRange(xRange=(0, 1.1 * end), yRange=(0, 1.2 * top), padding=0)
         self.getAxis("left").setTicks([[(top, format_size(top)), (0, "0")]])
         self.getAxis("bottom").setTicks([[(end, f"{end:.1f} s")]])
 

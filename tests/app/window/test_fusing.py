@@ -175,7 +175,6 @@ def test_keep_wide_from_the_tree(window, flux):
 
 
 def test_prediction_matches_the_fused_file(window, flux, qtbot):
-    pytest.importorskip("tensorweld.core.engine.forecast")
     drop(window, flux.model, flux.loras[0])
     choose(window, window.output_bar.dtype, "fp8")
     qtbot.waitUntil(lambda: "predicted" in text_of(window.output_bar), timeout=60_000)
@@ -188,6 +187,22 @@ def test_prediction_matches_the_fused_file(window, flux, qtbot):
     update = exact_update(QKV, [(flux.tensors[0], 1)])
     _, noise = kept_and_noise(fuse(window)[QKV], flux.weights[QKV], update)
     assert forecasts["fp8"].noise == pytest.approx(noise, rel=0.3)
+
+
+def test_a_gguf_type_renames_the_output_and_opens_again(window, flux):
+    import gguf
+
+    drop(window, flux.model, flux.loras[0])
+    choose(window, window.output_bar.dtype, "q8_0")
+    click(window, window.output_bar.start)
+    output = window.session.job.outcome.output
+    stored = next(each for each in gguf.GGUFReader(output).tensors if each.name == QKV)
+    values = torch.from_numpy(gguf.dequantize(stored.data, stored.tensor_type))
+    kept, _ = kept_and_noise(values, flux.weights[QKV], exact_update(QKV, [(flux.tensors[0], 1)]))
+    assert stored.tensor_type.name == "Q8_0" and kept == pytest.approx(1, abs=0.02)
+
+    drop(window, output)
+    assert window.key_tree.view.keys.find(QKV).siblingAtColumn(2).data() == "q8_0"
 
 
 def test_shards_device_and_budget(window, flux):
