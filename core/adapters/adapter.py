@@ -22,7 +22,7 @@ _BUNDLE = "bundle_emb."
 _DIALECT_SAMPLES = 64
 # A model may have modules called "up", "down" or "b1", and parameters called "alpha".
 _NO_PROOF = PLAIN | {None, "alpha", "magnitude", "rescale", "a2", "b1", "b2", "bm"}
-_OTHER_KINDS = ("lora_", "hada_", "lokr_", "oft_", "vera_lambda", "prompt_embeddings")
+_OTHER_KINDS = ("lora_", "lycoris_", "hada_", "lokr_", "oft_", "vera_lambda", "prompt_embeddings")
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import TypeVar
 
 _Value = TypeVar("_Value")
@@ -46,14 +47,16 @@ _ENDINGS = {
     "trainable_tokens_delta": "token_rows",
 }
 _LONGEST = max(ending.count(".") for ending in _ENDINGS) + 1
-_PEFT_ADAPTER_NAMES = (".default", ".default_0")
+# In a live model, peft keeps each tensor under the adapter's name, usually "default".
+_ADAPTER_NAME = re.compile(
+    r"(\.(?:lora_(?:embedding_)?[AB]|lora_magnitude_vector))"
+    r"\.(?!weight$|bias$)[\w-]+(?=\.weight$|\.bias$|$)|\.default(?=\.|$)"
+)
 
 
 def split_key(key: str) -> tuple[str, str | None]:
     """The module and the slot. A key with no known ending has no slot."""
-    if ".default" in key:
-        for name in _PEFT_ADAPTER_NAMES:
-            key = key.removesuffix(name).replace(f"{name}.", ".")
+    key = _ADAPTER_NAME.sub(r"\1", key)
     found: tuple[str, str | None] = key, None
     dot = len(key)
     for _ in range(_LONGEST):

@@ -30,7 +30,8 @@ def judge_family(model: Model, adapter: Adapter, unplaced: Sequence[Unplaced]) -
     main, layers = model.components[0], _main_layers(adapter)
     own = main.family if main.role in _MAIN_ROLES else None
     names = {layer.name for layer in layers}
-    misfits = [each for each in unplaced if each.name in names and not each.reason.absent]
+    lost = [each for each in unplaced if each.name in names]
+    misfits = [each for each in lost if not each.reason.absent or len(lost) == len(layers)]
     if own and layers and len(layers) > len(unplaced) and not misfits:
         return Verdict(own.title, None, tuple(unplaced))
     likely = _likely(layers)
@@ -41,7 +42,9 @@ def judge_family(model: Model, adapter: Adapter, unplaced: Sequence[Unplaced]) -
     title = _either(likely)
     problem = f"it was made for {title}, and the model is {main.title}"
     if 2 * len(misfits) > len(layers) or any(each.reason is faults.WRONG_SHAPE for each in misfits):
-        return Verdict(title, f"{problem}\n{faults.grouped(misfits)[0]}", tuple(unplaced))
+        example = min(misfits, key=lambda each: each.reason is not faults.WRONG_SHAPE)
+        evidence = f"No place for {faults.layers(len(misfits))}, such as {example}"
+        return Verdict(title, f"{problem}.\n{evidence}", tuple(unplaced))
     # Close relatives, such as Flux.1 and Chroma, share most layers, and people do swap their LoRAs.
     explained = faults.NO_PLACE._replace(cause=f"{problem[0].upper()}{problem[1:]}.")
     told = (e._replace(reason=explained) if e.reason is faults.NO_PLACE else e for e in unplaced)

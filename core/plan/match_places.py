@@ -158,8 +158,8 @@ def find_places(model: Model, layers: Sequence[Layer]) -> dict[str, list[Place]]
         for component in components_for(model, role, folder):
             _search(component, group, places)
         # The prefix may be part of the module's own name, and a file's loose keys have no role.
-        for component in model.components if role in (None, "denoiser") else unknown:
-            if lost := [layer for layer in group if not places[layer.name]]:
+        if lost := [layer for layer in group if not places[layer.name]]:
+            for component in model.components if role in (None, "denoiser") else unknown:
                 whole = component.family is not None and role is not None
                 _search(component, lost, places, whole_names=whole)
     return places

@@ -22,7 +22,7 @@ def warnings_for(
         yield from _about_alphas(placed)
     tensors = model.checkpoint.tensors
     for key, needs in {each.key: each.needs for each in placements if each.needs}.items():
-        if key in tensors and needs[1:] > tensors[key].shape[1:]:
+        if key and key in tensors and needs[1:] > tensors[key].shape[1:]:
             yield (
                 f"It widens {key} from {tensors[key].shape[1]} to {needs[1]} inputs, so the fused "
                 "model will expect the extra inputs that it was trained with."
@@ -46,6 +46,12 @@ def _about_alphas(placed: Sequence[Layer]) -> Iterator[str]:
         yield (
             f"An alpha of 0 turns off the factors of {layers(len(zeros))}, such as "
             f"{zeros[0].name}, as in ComfyUI. kohya and LyCORIS would read it as the rank."
+        )
+    unscaled = (layer for layer in placed if layer.alpha is None and not layer.config)
+    if any(layer.name.startswith("base_model.model.") for layer in unscaled):
+        yield (
+            "It has peft's names but no adapter_config.json, so its alpha is taken to equal its "
+            "rank, as in ComfyUI. If you have that file, put it beside the LoRA."
         )
     if placed[0].trained_with("split_qkv"):
         yield (

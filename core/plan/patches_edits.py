@@ -8,10 +8,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..errors import RefusalError
+from ..errors import RefusalError, refusing_os_errors
 from ..families import Model
 from ..geometry import Mosaic, Shape
-from ..storage import AssembledTensor, Checkpoint
+from ..storage import AssembledTensor, Checkpoint, Stored
 from ..storage.json_files import read_json_object
 from .match import Match
 from .match_placement import Placement
@@ -50,7 +50,7 @@ class _Draft:
         self.checkpoint = checkpoint
         self.notes: list[str] = []
 
-    def put(self, key: str, tensor: Any) -> None:
+    def put(self, key: str, tensor: Stored) -> None:
         self.checkpoint = replace(self.checkpoint, tensors={**self.checkpoint.tensors, key: tensor})
 
     def config_of(self, key: str) -> Mapping[str, Any]:
@@ -153,7 +153,9 @@ def _take_tokenizer(draft: _Draft, vocabulary: Vocabulary, stack: Sequence[Activ
     for other in sources[:-1]:
         ours = other.checkpoint.side_files
         common = (name for name in _VOCABULARY_FILES if name in ours and name in theirs)
-        if not all(filecmp.cmp(ours[name], theirs[name]) for name in common):
+        with refusing_os_errors(Path(last.name), "read its tokenizer"):
+            same = all(filecmp.cmp(ours[name], theirs[name]) for name in common)
+        if not same:
             raise RefusalError(
                 f"it has rows for its own tokenizer, and {other.name} has rows for a different one",
                 file=last.checkpoint.path,

@@ -6,6 +6,7 @@ from functools import lru_cache
 from math import isfinite
 
 from ..layer import Layer
+from ..slots import NUMBERS
 from . import difference, dora, glora, ia3, loha, lokr, lora, oft, peft_oft, replacement
 from .kind import Change, Kind, MisfitError, Site, Size, UnusableError
 from .replacement import replaces_tied_head, saved_weight
@@ -37,18 +38,20 @@ def kinds_of(layer: Layer) -> tuple[Kind, ...]:
     """In the order they apply. Unusable unless they account for every tensor of the layer."""
     if layer.strangers:
         raise UnusableError(f"Tensorweld does not know what {layer.strangers[0]} means")
-    found = _kinds_for((*layer.tensors, *layer.numbers), "alpha" in layer.numbers)
+    found = _kinds_for((*layer.tensors, *layer.numbers))
     if isinstance(found, str):
         raise UnusableError(found)
     for slot, tensor in layer.tensors.items():
         if 0 in tensor.stored.shape:
             raise UnusableError(f"its {slot} is empty")
+        if slot in NUMBERS:
+            raise UnusableError(f"its {slot} is {list(tensor.shape)}, and should be one number")
     return found
 
 
 @lru_cache(maxsize=256)
-def _kinds_for(names: tuple[str, ...], has_alpha: bool) -> tuple[Kind, ...] | str:
-    slots = frozenset(names) - ({"alpha"} if has_alpha else set())
+def _kinds_for(names: tuple[str, ...]) -> tuple[Kind, ...] | str:
+    slots = frozenset(names) - {"alpha"}
     found, left = [], slots
     for kind in _IN_ORDER:
         own = slots & frozenset[str]().union(*kind.forms)

@@ -9,34 +9,39 @@ from __future__ import annotations
 import threading
 
 from ..update import Array, Context
-from .tiling import TILE, bands, everything, joined
+from .tiling import TILE, bands, copied, everything, joined
 
-HELD = 8 * TILE
-"""The most elements of a result that are made and kept at once."""
+HELD = 72 * TILE
+"""The most elements of a result that are kept at once: enough for any matrix of Flux.1 or Wan."""
 _STRIP = TILE // 8
 
 
-def rotate(rotations: Array, first_block: int, values: Array) -> Array:
-    """Every stage on whole groups of rows, the first of which is in `first_block`."""
-    size, width = rotations.shape[-1], values.shape[1]
-    own = rotations[:, first_block : first_block + len(values) // size]
-    out = (own[0] @ values.reshape(-1, size, width)).reshape(-1, width)
-    for stage in range(1, len(own)):
-        paired = out.reshape(-1, 2, 1 << stage, size // 2, width).swapaxes(1, 2)
-        paired[...] = (own[stage] @ paired.reshape(-1, size, width)).reshape(paired.shape)
-    return out
+def _rotate(rotations: Array, values: Array) -> None:
+    """Each product writes its blocks' lower halves ahead of their upper halves, which leaves the
+    next stage's pairs side by side, so nothing is moved between stages."""
+    stages, _, size, _ = rotations.shape
+    half, width = size // 2, values.shape[1]
+    if stages == 1:
+        values[...] = (rotations[0] @ values.reshape(-1, size, width)).reshape(values.shape)
+        return
+    out = copied(values)
+    for stage in range(stages):
+        halves = rotations[stage].reshape(-1, 1 << stage, 2, half, size).swapaxes(0, 2)
+        out = halves @ out.reshape(1 << stage, -1, size, width)
+    values[...] = out.reshape(1 << stages, -1, half, width).swapaxes(0, 1).reshape(values.shape)
 
 
 def rotate_in_place(rotations: Array, first_block: int, values: Array) -> None:
-    """By strips of columns that stay in the processor's cache."""
+    """Every stage on whole groups of rows, by strips that stay in the processor's cache."""
+    own = rotations[:, first_block : first_block + len(values) // rotations.shape[-1]]
     for strip in bands(everything(values.shape[1]), min(len(values), _STRIP // 64), _STRIP):
-        values[:, strip] = rotate(rotations, first_block, values[:, strip])
+        _rotate(own, values[:, strip])
 
 
 class RotatedRows:
     """A weight's rotated rows. Each depends on a whole group of rows, which may be all of them.
 
-    So rows are made in bands, and the last two are kept for the tiles that follow. A group too
+    So rows are made in bands, and the latest are kept for the tiles that follow. A group too
     large to hold is computed again for each of its bands.
     """
 
@@ -44,7 +49,9 @@ class RotatedRows:
         self._rotations, self._width = rotations, width
         stages, _, self._size, _ = rotations.shape
         self._local_stages = stages
-        while self._local_stages > 1 and self._group(self._local_stages) * width > HELD:
+        # Making one band of a larger group takes room for several.
+        limit = HELD if self._group(stages) * width <= HELD else HELD // 6
+        while self._local_stages > 1 and self._group(self._local_stages) * width > limit:
             self._local_stages -= 1
         self._height = self._group(self._local_stages)
         self._lock = threading.Lock()
@@ -57,7 +64,7 @@ class RotatedRows:
         """Not to be changed: it may be a view of a kept band."""
         height, stages = self._height, len(self._rotations)
         first, last = rows.start // height, (rows.stop - 1) // height
-        if stages == self._local_stages and height * self._width <= _STRIP:
+        if stages == self._local_stages and height * self._width <= TILE // 4:
             made = self._local(context, slice(first * height, (last + 1) * height))
             return made[rows.start - first * height : rows.stop - first * height]
         parts = []
@@ -69,14 +76,17 @@ class RotatedRows:
     def _band(self, context: Context, band: int) -> Array:
         with self._lock:
             if band not in self._held:
-                if len(self._held) > 1:
+                if len(self._held) >= min(2, max(1, HELD // (self._height * self._width))):
                     del self._held[next(iter(self._held))]
                 self._held[band] = self._after(context, len(self._rotations), band)
                 context.finish()
             return self._held[band]
 
     def _local(self, context: Context, rows: slice) -> Array:
-        values = context.weight(rows, everything(self._width))
+        values = context.empty((rows.stop - rows.start, self._width))
+        for some in bands(rows, self._width):
+            weight = context.weight(some, everything(self._width))
+            values[some.start - rows.start : some.stop - rows.start] = weight
         rotate_in_place(self._rotations[: self._local_stages], rows.start // self._size, values)
         return values
 

@@ -40,20 +40,44 @@ def with_rows(base, key, rows, update):
         ("OneTrainer", "lora_transformer_transformer_blocks_0_attn_to_k", KOHYA, QKV, KEYS),
         ("LyCORIS", "lycoris_transformer_blocks_0_attn_to_k", KOHYA, QKV, KEYS),
         ("diffusers", "transformer.transformer_blocks.0.attn.to_k", PEFT, QKV, KEYS),
-        ("diffusers", "transformer.single_transformer_blocks.0.proj_mlp", PEFT, LINEAR1, slice(3 * H, 7 * H)),
+        (
+            "diffusers",
+            "transformer.single_transformer_blocks.0.proj_mlp",
+            PEFT,
+            LINEAR1,
+            slice(3 * H, 7 * H),
+        ),
         ("diffusers (old)", "unet.transformer_blocks.0.attn.processor.to_k_lora", BARE, QKV, KEYS),
         ("diffusers (old)", "unet.transformer_blocks.0.attn.to_k.lora", BARE, QKV, KEYS),
-        ("diffusers (old)", "unet.transformer_blocks.0.attn.to_k.lora_linear_layer", BARE, QKV, KEYS),
-        ("diffusers (old)", "transformer_blocks.0.attn.processor.to_out_lora", BARE, QKV.replace("qkv", "proj"), slice(0, H)),
+        (
+            "diffusers (old)",
+            "unet.transformer_blocks.0.attn.to_k.lora_linear_layer",
+            BARE,
+            QKV,
+            KEYS,
+        ),
+        (
+            "diffusers (old)",
+            "transformer_blocks.0.attn.processor.to_out_lora",
+            BARE,
+            QKV.replace("qkv", "proj"),
+            slice(0, H),
+        ),
         ("peft", "base_model.model.transformer_blocks.0.attn.to_k", PEFT, QKV, KEYS),
         ("ComfyUI", "diffusion_model.double_blocks.0.img_attn.qkv", ("lora_B", "lora_A"), QKV, ALL),
         ("ComfyUI", "diffusion_model.single_blocks.0.linear1_qkv", KOHYA, LINEAR1, ALL),
-        ("DiffSynth", "double_blocks.0.img_attn.qkv", ("lora_B.default.weight", "lora_A.default.weight"), QKV, ALL),
+        (
+            "DiffSynth",
+            "double_blocks.0.img_attn.qkv",
+            ("lora_B.default.weight", "lora_A.default.weight"),
+            QKV,
+            ALL,
+        ),
         ("XLabs", "double_blocks.0.processor.qkv_lora2", BARE, QKV.replace("img", "txt"), ALL),
         ("XLabs", "single_blocks.0.processor.qkv_lora", BARE, LINEAR1, ALL),
         ("unprefixed", "double_blocks.0.img_attn.qkv", PEFT, QKV, ALL),
     ],
-)  # fmt: skip
+)
 def test_names(flux, prefix, dialect, module, names, key, rows):
     base = {prefix + name: tensor for name, tensor in flux.items()}
     lora, product = factors(module, rows.stop - rows.start, H, names=names)

@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 from peft import LoraConfig
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from tensorweld.core import RefusalError, fuse
@@ -211,3 +211,27 @@ def test_run_time_names_reach_both_towers(tmp_path):
         json.loads((tmp_path / "out" / "config.json").read_text())["text_config"]["vocab_size"]
         == 50
     )
+
+
+@pytest.mark.parametrize("width", [8, 24])
+def test_experts_from_before_peft_told_their_inputs_from_their_outputs(tmp_path, width):
+    model = saved_model(tmp_path, "mixtral", num_local_experts=2, intermediate_size=width)
+    base, module = weights_of(model), "model.layers.0.mlp.experts"
+    down, up = torch.randn(2 * 3, 2 * width), torch.randn(16, 3 * 2)
+    config = {"peft_type": "LORA", "lora_alpha": 3, "target_parameters": ["experts.gate_up_proj"]}
+    (tmp_path / "adapter_config.json").write_text(json.dumps(config | {"peft_version": "0.18.1"}))
+    tensors = {f"base_model.model.{module}.lora_{n}.weight": t for n, t in (("A", down), ("B", up))}
+    save_file(tensors, tmp_path / "adapter_model.safetensors")
+    update = torch.einsum("ore,eri->eio", up.reshape(16, 3, 2), down.reshape(2, 3, -1))
+    key = f"{module}.gate_up_proj"
+    assert_fused(fused(base, tmp_path), base, {key: base[key] + update})
+
+
+def test_two_adapters_with_different_tokenizers_are_refused(tmp_path):
+    model = saved_model(tmp_path)
+    model.resize_token_embeddings(54, mean_resizing=False)
+    for name in ("first", "second"):
+        peft_adapter(model, lora(), tmp_path / name, save_embedding_layers=True)
+        (tmp_path / name / "tokenizer.json").write_text(name)
+    with pytest.raises(RefusalError, match="first has rows for a different one"):
+        fuse(tmp_path / "base", [(tmp_path / "first", 1), (tmp_path / "second", 1)], tmp_path / "o")

@@ -9,10 +9,11 @@ from lycoris.functional import boft
 from lycoris.modules.ia3 import IA3Module
 from lycoris.modules.locon import LoConModule
 from lycoris.modules.lokr import LokrModule
+from lycoris.modules.tlora import TLoraModule
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from tensorweld.core import fuse
+from tensorweld.core import RefusalError, fuse
 from tensorweld.core.adapters import open_adapter
 from tensorweld.core.adapters.kinds import butterfly
 from tests.support.adapters import (
@@ -23,6 +24,7 @@ from tests.support.adapters import (
     train,
     weights_of,
 )
+from tests.support.measures import assert_accurate
 
 
 class Layers(nn.Module):
@@ -103,7 +105,7 @@ def test_strength_interpolates_across_tiles(tmp_path, kind):
     assert_fused(result, base, {"tall.weight": torch.lerp(base["tall.weight"], trained, -0.5)})
 
 
-@pytest.mark.parametrize("held", [1, 2000, 5000])
+@pytest.mark.parametrize("held", [1, 2400, 6000])
 def test_boft_too_large_to_hold_is_made_in_bands(monkeypatch, held):
     monkeypatch.setattr(butterfly, "HELD", held)
     base, blocks = {"x.weight": torch.randn(128, 50)}, 0.2 * torch.randn(6, 32, 4, 4)
@@ -207,3 +209,22 @@ def test_dora_by_hand(magnitude, strength, expected):
     }
     result = fused({"x.weight": 3 * torch.eye(2)}, (lora, strength))
     torch.testing.assert_close(result["x.weight"], torch.tensor(expected).float())
+
+
+@pytest.mark.parametrize("kind", ["LoHa", "LoKr", "DoRA rows", "DoRA inputs", "BOFT", "GLoRA"])
+def test_a_result_that_is_written_transposed(tmp_path, kind):
+    model, file, out = Large(), tmp_path / "adapter.safetensors", tmp_path / "out.safetensors"
+    trained = lycoris_adapter(model, file, **USUAL | KINDS[kind])["tall.weight"]
+    save_file(weights_of(model), tmp_path / "model.safetensors")
+    (tmp_path / "turn.aoa").write_text("tall.weight^T -> turned")
+
+    fuse(tmp_path / "model.safetensors", [(file, 1.0)], out, aoa=tmp_path / "turn.aoa")
+
+    assert_accurate(load_file(out)["turned"], trained.T)
+
+
+def test_t_lora_is_refused_by_name():
+    layer = nn.Linear(8, 8)
+    lora = TLoraModule("lycoris_x", layer).state_dict(prefix="lycoris_x.")
+    with pytest.raises(RefusalError, match="does not know what lycoris_x"):
+        fused({"x.weight": layer.weight}, lora, skip_unmatched=True)

@@ -63,32 +63,49 @@ def test_every_diffusers_layer_lands_on_the_original(family):
         assert match.family_title == model.components[0].family.title
 
 
-@pytest.mark.parametrize(
-    ("model", "module", "shape", "key", "first_row"),
-    [
-        ("flux1-dev-original", "transformer.transformer_blocks.0.attn.to_k", (3072, 3072), "double_blocks.0.img_attn.qkv.weight", 3072),
-        ("z-image-original", "diffusion_model.layers.1.attention.to_k", (3840, 3840), "layers.1.attention.qkv.weight", 3840),
-        ("z-image-original", "diffusion_model.layers.1.attention.to_out.0", (3840, 3840), "layers.1.attention.out.weight", 0),
-        ("sdxl-original", "lora_unet_down_blocks_1_attentions_0_proj_in", (640, 640), "input_blocks.4.1.proj_in.weight", 0),
-        ("sdxl-original", "lora_te2_text_model_encoder_layers_8_self_attn_k_proj", (1280, 1280), "resblocks.8.attn.in_proj_weight", 1280),
-        ("sdxl-original", "text_encoders.clip_g.transformer.text_model.encoder.layers.8.mlp.fc1", (5120, 1280), "resblocks.8.mlp.c_fc.weight", 0),
-        ("sdxl-original", "text_encoder.text_model.encoder.layers.1.self_attn.to_out_lora", (768, 768), "layers.1.self_attn.out_proj.weight", 0),
-        ("sd15-original", "lora_te_text_model_encoder_layers_0_mlp_fc2", (768, 3072), "layers.0.mlp.fc2.weight", 0),
-        ("sd15-original", "lora_unet_mid_block_attentions_0_proj_in", (1280, 1280), "middle_block.1.proj_in.weight", 0),
-        ("sd2-original", "lora_te_text_model_encoder_layers_3_self_attn_v_proj", (1024, 1024), "resblocks.3.attn.in_proj_weight", 2048),
-        ("t5xxl-transformers", "lora_te2_encoder_block_0_layer_0_SelfAttention_q", (4096, 4096), "block.0.layer.0.SelfAttention.q.weight", 0),
-        ("t5xxl-transformers", "lora_te3_encoder_block_0_layer_0_SelfAttention_q", (4096, 4096), "block.0.layer.0.SelfAttention.q.weight", 0),
-        ("clip-l-transformers", "text_encoder_2.text_model.encoder.layers.0.mlp.fc1", (3072, 768), "layers.0.mlp.fc1.weight", 0),
-        ("hunyuanvideo-original", "lora_unet_double_blocks_0_img_mlp_fc1", (12288, 3072), "double_blocks.0.img_mlp.fc1.weight", 0),
-        ("phi3-mini-transformers", "base_model.model.model.layers.0.mlp.up_proj", (8192, 3072), "layers.0.mlp.gate_up_proj.weight", 8192),
-    ],
-)  # fmt: skip
-def test_where_a_layer_lands(model, module, shape, key, first_row):
-    model = real_model(model)
-    (patch,) = attach(model, [(ENTRY, matched(model, factors(module, *shape)[0]))]).patches
+# A model and a layer's name, then its size, the end of the key it lands on and the first row there.
+LANDINGS = """
+flux1-dev-original transformer.transformer_blocks.0.attn.to_k
+    3072 3072 double_blocks.0.img_attn.qkv.weight 3072
+z-image-original diffusion_model.layers.1.attention.to_k
+    3840 3840 layers.1.attention.qkv.weight 3840
+z-image-original diffusion_model.layers.1.attention.to_out.0
+    3840 3840 layers.1.attention.out.weight 0
+sdxl-original lora_unet_down_blocks_1_attentions_0_proj_in
+    640 640 input_blocks.4.1.proj_in.weight 0
+sdxl-original lora_te2_text_model_encoder_layers_8_self_attn_k_proj
+    1280 1280 resblocks.8.attn.in_proj_weight 1280
+sdxl-original text_encoders.clip_g.transformer.text_model.encoder.layers.8.mlp.fc1
+    5120 1280 resblocks.8.mlp.c_fc.weight 0
+sdxl-original text_encoder.text_model.encoder.layers.1.self_attn.to_out_lora
+    768 768 layers.1.self_attn.out_proj.weight 0
+sd15-original lora_te_text_model_encoder_layers_0_mlp_fc2
+    768 3072 layers.0.mlp.fc2.weight 0
+sd15-original lora_unet_mid_block_attentions_0_proj_in
+    1280 1280 middle_block.1.proj_in.weight 0
+sd2-original lora_te_text_model_encoder_layers_3_self_attn_v_proj
+    1024 1024 resblocks.3.attn.in_proj_weight 2048
+t5xxl-transformers lora_te2_encoder_block_0_layer_0_SelfAttention_q
+    4096 4096 block.0.layer.0.SelfAttention.q.weight 0
+t5xxl-transformers lora_te3_encoder_block_0_layer_0_SelfAttention_q
+    4096 4096 block.0.layer.0.SelfAttention.q.weight 0
+clip-l-transformers text_encoder_2.text_model.encoder.layers.0.mlp.fc1
+    3072 768 layers.0.mlp.fc1.weight 0
+hunyuanvideo-original lora_unet_double_blocks_0_img_mlp_fc1
+    12288 3072 double_blocks.0.img_mlp.fc1.weight 0
+phi3-mini-transformers base_model.model.model.layers.0.mlp.up_proj
+    8192 3072 layers.0.mlp.gate_up_proj.weight 8192
+"""
+
+
+@pytest.mark.parametrize("landing", LANDINGS.replace("\n    ", " ").strip().splitlines())
+def test_where_a_layer_lands(landing):
+    name, module, outputs, inputs, key, first_row = landing.split()
+    model, outputs, inputs = real_model(name), int(outputs), int(inputs)
+    (patch,) = attach(model, [(ENTRY, matched(model, factors(module, outputs, inputs)[0]))]).patches
     (piece,) = patch.frame.pieces
     assert piece.source.endswith(key)
-    assert (piece.offset, piece.size) == (first_row * shape[1], shape[0] * shape[1])
+    assert (piece.offset, piece.size) == (int(first_row) * inputs, outputs * inputs)
 
 
 def test_text_encoders_have_their_own_strength():
@@ -202,7 +219,7 @@ def test_a_close_relative_may_be_fused_in_part():
             r"made for a weight of \[5, 3\], and this is \[4, 3\]",
         ),
         ({"alpha": torch.tensor(float("nan"))}, "its alpha is nan"),
-        ({"alpha": torch.ones(2)}, "knows no kind"),
+        ({"alpha": torch.ones(2)}, "should be one number"),
         ({"dora_scale": torch.ones(7, 1)}, r"magnitudes are \[7, 1\]"),
         ({"diff_b": torch.ones(4)}, "changes a bias, and this layer has none"),
         ({"oft_blocks": torch.ones(2, 2, 2)}, "knows no kind"),

@@ -11,7 +11,7 @@ from torch import nn
 from transformers import GPT2Config, GPT2Model
 
 from tensorweld.core import RefusalError, fuse
-from tests.support.adapters import assert_fused, fused, peft_adapter, weights_of
+from tests.support.adapters import assert_fused, fused, matched, peft_adapter, train, weights_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -200,3 +200,31 @@ def test_a_pickled_adapter_by_any_of_its_names(tmp_path, inside):
     tuned = peft_adapter(model, lora(), tmp_path, safe_serialization=False)
     base = weights_of(model)
     assert_fused(fused(base, tmp_path / inside), base, tuned.merge_and_unload().state_dict())
+
+
+def test_a_live_adapter_under_its_own_name():
+    model = Layers()
+    base = weights_of(model)
+    config = LoraConfig(r=4, lora_alpha=4, target_modules=["wide", "table"], use_dora=True)
+    tuned = peft.get_peft_model(model, config, adapter_name="style")
+    train(tuned.parameters())
+    live = {key: value for key, value in weights_of(tuned).items() if "lora_" in key}
+
+    assert_fused(fused(base, live), base, tuned.merge_and_unload().state_dict())
+    assert "no adapter_config.json" in str(matched(base, live).warnings)
+
+
+def test_oft_from_before_peft_signed_its_files_doubles_the_last_term(tmp_path):
+    model = Layers()
+    tuned = peft_adapter(model, OFTConfig(oft_block_size=32, target_modules=["square"]), tmp_path)
+    edit_config(tmp_path, peft_version=None)
+    module = tuned.base_model.model.square.oft_R["default"]
+    skew = module._pytorch_skew_symmetric(module.weight, 32)[0]
+    base, rotation = weights_of(model), module.get_weight() + skew.matrix_power(4)
+    assert_fused(fused(base, tmp_path), base, {"square.weight": base["square.weight"] @ rotation.T})
+
+
+def test_onetrainers_scaled_oft():
+    base, triangles = {"x.weight": torch.randn(6, 10)}, torch.randn(2, 10)
+    scaled = {"x.oft_R.weight": triangles, "x.oft_R.scaled_oft": torch.tensor(True)}
+    assert_fused(fused(base, scaled), base, fused(base, {"x.oft_R.weight": triangles / 4}))
