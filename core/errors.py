@@ -30,6 +30,16 @@ class CancelledError(Exception):
 
 
 @contextmanager
+def naming_file(file: PurePath | None) -> Iterator[None]:
+    """Name this file in any refusal that names none."""
+    try:
+        yield
+    except RefusalError as refusal:
+        refusal.file = refusal.file or file
+        raise
+
+
+@contextmanager
 def refusing_os_errors(file: PurePath, action: str) -> Iterator[None]:
     """Turn the system's error into a refusal: "cannot <action>: <its reason>"."""
     try:

@@ -14,7 +14,7 @@ from .adapters import COMPONENT_TITLES, adapter_from, is_adapter
 from .families import Model
 from .geometry import Shape
 from .plan.match import adapter_family
-from .storage import open_checkpoint
+from .storage import open_checkpoint, storage_label
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,7 +50,7 @@ class Inspection:
 
 def inspect(location: str | PathLike[str]) -> Inspection:
     checkpoint = open_checkpoint(location)
-    tensors = {k: TensorSummary(t.shape, t.dtype.label) for k, t in checkpoint.tensors.items()}
+    tensors = {k: TensorSummary(t.shape, storage_label(t)) for k, t in checkpoint.tensors.items()}
     found = Inspection(
         name=checkpoint.name,
         type="adapter" if is_adapter(checkpoint) else "model",

@@ -73,6 +73,11 @@ def assign(target: Array, values: Array) -> None:
         target[...] = values
 
 
+def put_codes(out: Array, codes: Array) -> None:
+    """Write flat codes into a tile's `out`, which may be their bytes."""
+    assign(out.view(codes.dtype) if on_host(out) and on_host(codes) else out, codes)
+
+
 def as_tensor(array: Array, like: Any) -> Any:
     import torch
 

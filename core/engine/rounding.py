@@ -12,6 +12,8 @@ from collections.abc import Callable
 from math import inf, isfinite, sqrt
 from typing import NamedTuple
 
+from ..errors import RefusalError
+
 CHUNK = 1024
 """Kernels sum and sample in runs of this many elements."""
 HASH_FIRST, HASH_SECOND = 0x7FEB352D, 0x846CA68B
@@ -67,6 +69,15 @@ class Tally(NamedTuple):
 
 
 Kernel = Callable[[Pass], Tally]
+
+
+def check_update(key: str, tally: Tally) -> Tally:
+    if not isfinite(tally.update_squared):
+        raise RefusalError(
+            f"the update to {key} is too large to compute",
+            remedy="Check the strengths, and the LoRA's alpha.",
+        )
+    return tally
 
 
 def first_counter(seed: int, tensor: str) -> int:

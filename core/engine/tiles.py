@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from math import isfinite
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
 
 from ..errors import RefusalError
 from ..geometry import Mosaic, flat_boxes, flat_span, invert
-from ..storage import FileTensor, InputFile
-from .arrays import Array, as_codes, assign, on_host
+from ..plan.physical import Output, Piecework, Weight
+from ..storage import FileTensor, InputFile, Stored
+from .arrays import Array, as_codes, assign, on_host, put_codes
 from .gather import gather
+from .grids import round_cell
 from .lane import Codes, Lane
-from .rounding import Tally, first_counter
+from .rounding import Tally, check_update, first_counter
 from .segments import Segment, segments
 from .updates import PatchIndex
-from .values import TILE_SLOT, code_sources, read_mosaic
+from .values import TILE_SLOT, code_sources, read_codes, read_mosaic
 
 
 class TileSizes(NamedTuple):
@@ -65,16 +68,38 @@ class FileCopy(NamedTuple):
         return FileCopy(self.key, self.size + following.size, self.file, self.offset)
 
 
+class _Copy(NamedTuple):
+    """These bytes, or a span of a stored tensor."""
+
+    key: str
+    size: int
+    source: bytes | Stored
+    span: range
+
+    def fill(self, lane: Lane, out: Array) -> None:
+        if isinstance(self.source, bytes):
+            put_codes(out, np.frombuffer(self.source, np.uint8)[self.span])
+        else:
+            put_codes(out, read_codes(lane, self.source, self.span, TILE_SLOT))
+
+
 @dataclass(frozen=True, slots=True)
 class Tiler:
     patches: PatchIndex
     sizes: TileSizes
     rounding: str
     seed: int
+    _latest: dict[Weight, Any] = field(default_factory=dict, init=False)
 
-    def tiles(self, key: str, mosaic: Mosaic) -> Iterator[Tile]:
-        """The tensor's tiles, in order."""
+    def tiles(self, key: str, mosaic: Output) -> Iterator[Tile]:
+        """The tiles of one of a plan's outputs, in order.
+
+        A quantised weight's codes and scales share their work if they are asked for in a row.
+        """
         if not mosaic.size:
+            return
+        if isinstance(mosaic, Piecework):
+            yield from self._piecework(key, mosaic)
             return
         if not self.patches.touches(mosaic) and (copies := self._copies(key, mosaic)):
             yield from copies
@@ -87,13 +112,33 @@ class Tiler:
             else:
                 yield from copies
 
+    def _piecework(self, key: str, output: Piecework) -> Iterator[Tile]:
+        origin = output.origin
+        if isinstance(origin, FileTensor):
+            yield from self._file_copies(key, origin, 0, output.size)
+        elif isinstance(origin, Weight):
+            from .quantised.tiles import encoded_tiles, encoder_for
+
+            if origin not in self._latest:
+                self._latest.clear()
+                self._latest[origin] = encoder_for(origin, self)
+            yield from encoded_tiles(self._latest[origin], output)
+        else:
+            step = self.sizes.tile * 8 // output.dtype.bits
+            for start in range(0, output.size, step):
+                span = range(output.size)[start : start + step]
+                yield _Copy(key, output.dtype.nbytes(len(span)), origin, span)
+
     def _copies(self, key: str, mosaic: Mosaic) -> list[FileCopy]:
         if not mosaic.is_run or mosaic.pieces[0].casts:
             return []
         source = self.patches.tensors[mosaic.pieces[0].source]
         if not isinstance(source, FileTensor):
             return []
-        first, size = source.dtype.nbytes(mosaic.pieces[0].offset), source.dtype.nbytes(mosaic.size)
+        return self._file_copies(key, source, mosaic.pieces[0].offset, mosaic.size)
+
+    def _file_copies(self, key: str, source: FileTensor, start: int, count: int) -> list[FileCopy]:
+        first, size = source.dtype.nbytes(start), source.dtype.nbytes(count)
         return [
             FileCopy(
                 key, min(self.sizes.tile, size - done), source.file, source.offset + first + done
@@ -152,20 +197,17 @@ class _Computed:
         tally = Tally()
         for cell in self.cells:
             within = slice(cell.start - span.start, cell.stop - span.start)
-            rounded = lane.round(
+            rounded = round_cell(
+                lane,
                 Codes(base.array[within], base.dtype),
                 self.segment.update(lane, cell),
                 Codes(out[within], values.dtype),
                 self.tiler.rounding,
                 (counter + cell.start) % 2**32,
+                self.segment.row,
             )
             tally = tally.plus(rounded)
-        if not isfinite(tally.update_squared):
-            raise RefusalError(
-                f"the update to {self.key} is too large to compute",
-                remedy="Check the strengths, and the LoRA's alpha.",
-            )
-        return tally
+        return check_update(self.key, tally)
 
 
 def _is_moved_only(segment: Segment) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 from ..dtypes import DType
 from ..errors import RefusalError
 from ..geometry import Box, Mosaic, Piece, box_shape, flat_span, row_major_strides
-from ..storage import AssembledTensor, FileTensor, MemoryTensor, Stored
+from ..storage import AssembledTensor, FileTensor, MemoryTensor, QuantisedTensor, Stored
 from .arrays import Array, as_codes, assign, strided, tensor_codes
 from .gather import STRETCH, Sources, gather
 from .lane import Codes, Lane
@@ -33,6 +33,10 @@ def read_codes(lane: Lane, tensor: Stored, span: range, slot: str = SIDE_SLOT) -
             out = as_codes(lane.host_bytes(dtype.nbytes(len(span))), dtype)
             gather(tensor.mosaic, span, code_sources(lane, tensor.parts), out)
             return out
+        case QuantisedTensor():
+            from .quantised.decoding import read_values
+
+            return read_values(lane, tensor, span, slot)
 
 
 def code_sources(lane: Lane, tensors: Mapping[str, Stored]) -> Sources:

@@ -14,6 +14,7 @@ from ..geometry import Mosaic
 from ..storage.staging import Destination
 from .match import Match
 from .patches import Patch
+from .physical import Encoding, Layer, Output, layer_of, markers, size_of
 from .recipe import LoraEntry, Recipe
 
 if TYPE_CHECKING:
@@ -25,12 +26,11 @@ class OutputFile(NamedTuple):
 
     name: str
     header: bytes
-    tensors: Mapping[str, Mosaic]
+    tensors: Mapping[str, Output]
 
     @property
     def size(self) -> int:
-        data = sum(mosaic.dtype.nbytes(mosaic.size) for mosaic in self.tensors.values())
-        return len(self.header) + data
+        return len(self.header) + size_of(self.tensors)
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +38,8 @@ class Plan:
     """`tensors` are the outputs, as mosaics of `model`'s tensors with `patches` applied.
 
     `model` includes any tensor that the LoRAs add or widen. `stack` holds the enabled LoRAs, and
-    `remap` what the recipe's AOA program did.
+    `remap` what the recipe's AOA program did. A quantised output is a float32 mosaic with an
+    entry in `encodings`.
     """
 
     recipe: Recipe
@@ -46,12 +47,32 @@ class Plan:
     stack: tuple[tuple[LoraEntry, Match], ...]
     patches: tuple[Patch, ...]
     tensors: Mapping[str, Mosaic]
+    encodings: Mapping[str, Encoding]
     remap: Remap | None
     dropped: tuple[str, ...]
     notes: tuple[str, ...]
     files: tuple[OutputFile, ...]
     side_files: Mapping[str, Path | bytes]
     inputs: tuple[Path, ...]
+
+    @cached_property
+    def outputs(self) -> Mapping[str, Output]:
+        """The tensors as they are stored, scales and markers included, for `Tiler.tiles`."""
+        stored = {name: each for key in self.tensors for name, each in self.layer(key).items()}
+        return stored | markers(self.encodings)
+
+    def layer(self, key: str) -> Layer:
+        """What is stored for one of `tensors`."""
+        encoding = self.encodings.get(key)
+        return layer_of(key, self.tensors[key], encoding, self.model.checkpoint.tensors)
+
+    def label(self, key: str) -> str:
+        """How one of `tensors` is stored, for people: "bf16", "fp8 scaled", "q4_k"."""
+        encoding = self.encodings.get(key)
+        return (encoding.codec if encoding else self.tensors[key].dtype).label
+
+    def nbytes(self, key: str) -> int:
+        return size_of(self.layer(key))
 
     @cached_property
     def size(self) -> int:

@@ -12,17 +12,16 @@ from typing import Any
 from ..adapters import Adapter, is_adapter, open_adapter
 from ..errors import RefusalError
 from ..families import Model
-from ..storage import Checkpoint, WeightSet, open_checkpoint
-from .casting import DTYPES, FLOAT_TYPES, cast
+from ..storage import Checkpoint, open_checkpoint
+from .casting import DTYPES, cast
+from .descriptions import redescribed
+from .gguf_output import for_gguf, lay_out_gguf, with_gguf_types, writes_gguf
 from .mapping import map_tensors
 from .match import Match, match_adapter
 from .outputs import lay_out
 from .patches import attach
 from .plan import Plan
 from .recipe import LAYOUTS, ROUNDINGS, LoraEntry, Recipe
-
-_STALE_HASHES = ("modelspec.hash_sha256", "sshs_model_hash", "sshs_legacy_hash")
-
 
 Lora = str | PathLike[str] | Mapping[str, Any]
 LoraSource = Lora | tuple[Lora, float | Mapping[str, float]]
@@ -64,10 +63,18 @@ def make_plan(recipe: Recipe, model: Model, matches: Sequence[Match]) -> Plan:
     stack = tuple(zip((entry for entry in recipe.loras if entry.enabled), matches, strict=True))
     attached = attach(model, stack)
     like = open_checkpoint(recipe.aoa.like) if recipe.aoa and recipe.aoa.like else None
-    mapped = map_tensors(attached.model, recipe, like)
-    tensors = cast(mapped.tensors, recipe)
-    sets = [_updated(weights, recipe) for weights in mapped.sets]
-    files, side_files = lay_out(recipe, tensors, sets, mapped.side_files)
+    checkpoint = attached.model.checkpoint
+    is_gguf = writes_gguf(recipe, checkpoint)
+    mapped = map_tensors(attached.model, for_gguf(recipe, model) if is_gguf else recipe, like)
+    patched = {key for patch in attached.patches for key in patch.frame.sources}
+    typed = cast(mapped.tensors, recipe, attached.model, patched)
+    sets = [redescribed(weights, recipe, typed) for weights in mapped.sets]
+    if is_gguf:
+        typed = with_gguf_types(typed, recipe, checkpoint)
+        file, notes = lay_out_gguf(recipe, typed, sets[0], checkpoint)
+        files, side_files = [file], {}
+    else:
+        files, side_files, notes = lay_out(recipe, typed, sets, mapped.side_files, checkpoint)
 
     inputs = [model.checkpoint, *(match.adapter.checkpoint for match in matches)]
     paths = [path for each in (*inputs, like) if each for path in _paths(each)]
@@ -80,10 +87,11 @@ def make_plan(recipe: Recipe, model: Model, matches: Sequence[Match]) -> Plan:
         model=attached.model,
         stack=stack,
         patches=attached.patches,
-        tensors=tensors,
+        tensors=typed.tensors,
+        encodings=typed.encodings,
         remap=mapped.remap,
         dropped=mapped.dropped,
-        notes=(*warnings, *attached.notes, *mapped.notes),
+        notes=(*warnings, *attached.notes, *mapped.notes, *typed.notes, *notes),
         files=tuple(files),
         side_files=side_files,
         inputs=tuple(paths),
@@ -108,17 +116,6 @@ def _check_choice(option: str, value: str, choices: Collection[str]) -> None:
         raise RefusalError(
             f"there is no {option} {value!r}", remedy=f"Choose from {', '.join(choices)}."
         )
-
-
-def _updated(weights: WeightSet, recipe: Recipe) -> WeightSet:
-    metadata = {key: text for key, text in weights.metadata.items() if key not in _STALE_HASHES}
-    config, dtype = weights.config, FLOAT_TYPES.get(recipe.dtype)
-    # transformers computes in the type that its config names, which fp8 cannot be.
-    if config is not None and dtype is not None and dtype.bits >= 16:
-        config = {
-            k: dtype.torch_name if k in ("dtype", "torch_dtype") else v for k, v in config.items()
-        }
-    return replace(weights, metadata=metadata, config=config)
 
 
 def _paths(checkpoint: Checkpoint) -> Iterator[Path]:

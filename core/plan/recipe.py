@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 LAYOUTS = ("native", "diffusers")
-ROUNDINGS = ("auto", "nearest", "stochastic")
+ROUNDINGS = ("auto", "nearest", "stochastic", "best")
 DEFAULT_MEMORY = 600_000_000
 
 

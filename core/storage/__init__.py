@@ -2,7 +2,16 @@
 
 from .checkpoint import Checkpoint, WeightSet
 from .opening import open_checkpoint
-from .tensors import AssembledTensor, FileTensor, InputFile, MemoryTensor, Stored
+from .tensors import (
+    AssembledTensor,
+    FileTensor,
+    InputFile,
+    MemoryTensor,
+    QuantisedTensor,
+    Stored,
+    storage_label,
+    storage_size,
+)
 
 __all__ = [
     "AssembledTensor",
@@ -10,7 +19,10 @@ __all__ = [
     "FileTensor",
     "InputFile",
     "MemoryTensor",
+    "QuantisedTensor",
     "Stored",
     "WeightSet",
     "open_checkpoint",
+    "storage_label",
+    "storage_size",
 ]

@@ -4,23 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from math import prod
 from pathlib import Path
 from typing import Any
 
-from ..errors import RefusalError
-from .tensors import InputFile, MemoryTensor, Stored
+from .codecs.conventions import fold_scales
+from .gguf_files.header import Header
+from .tensors import InputFile, MemoryTensor, Stored, storage_size
 
 CONFIG = "config.json"
-_QUANTISED = tuple(
-    """scaled_fp8 .scale_weight .weight_scale .weight_scale_inv .comfy_quant .float8_data .qweight
-    .weight_packed .absmax .SCB _proj_scales""".split()  # noqa: SIM905
-)
-
-
-def refuse_quantised(tensors: Mapping[str, Any], path: Path | None) -> None:
-    if key := next((key for key in tensors if key.endswith(_QUANTISED)), None):
-        raise RefusalError(f"the model is quantised ({key}), which is not supported yet", file=path)
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,7 +19,7 @@ class WeightSet:
     """The files that one library model loads. A diffusers pipeline has a set per sub-folder.
 
     The checkpoint's keys are the stored ones behind `prefix`: "transformer." for the sub-folder
-    "transformer", and nothing for the top level.
+    "transformer", and nothing for the top level. `gguf` is a GGUF file's header.
     """
 
     folder: str = ""
@@ -36,6 +27,7 @@ class WeightSet:
     largest_shard: int | None = None
     metadata: Mapping[str, str] = field(default_factory=dict)
     config: Mapping[str, Any] | None = None
+    gguf: Header | None = None
 
     @property
     def prefix(self) -> str:
@@ -55,8 +47,8 @@ class Checkpoint:
 
     @staticmethod
     def from_state_dict(state_dict: Mapping[str, Any]) -> Checkpoint:
-        refuse_quantised(state_dict, None)
-        return Checkpoint(None, {k: MemoryTensor.of(k, v) for k, v in state_dict.items()})
+        tensors = {key: MemoryTensor.of(key, value) for key, value in state_dict.items()}
+        return Checkpoint(None, fold_scales(tensors, {}, None))
 
     @property
     def name(self) -> str:
@@ -68,7 +60,7 @@ class Checkpoint:
 
     @property
     def nbytes(self) -> int:
-        return sum(tensor.dtype.nbytes(prod(tensor.shape)) for tensor in self.tensors.values())
+        return sum(map(storage_size, self.tensors.values()))
 
     def set_of(self, key: str) -> WeightSet | None:
         return next((each for each in self.sets if key.startswith(each.prefix)), None)

@@ -6,9 +6,12 @@ from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 
-from ..errors import RefusalError
+from ..errors import RefusalError, naming_file
 from . import folders
-from .checkpoint import CONFIG, Checkpoint, WeightSet, refuse_quantised
+from .checkpoint import CONFIG, Checkpoint, WeightSet
+from .codecs.conventions import fold_scales
+from .gguf_files.header import MAGIC
+from .gguf_files.opening import open_gguf
 from .json_files import read_config, read_json_object
 from .parallel_shards import SHARD_NAME, open_shards
 from .pickles import is_pickle, read_pickle
@@ -24,6 +27,8 @@ def open_checkpoint(location: str | PathLike[str]) -> Checkpoint:
     ):
         path = InputFile.at(path).path.parent
     if not path.is_dir():
+        if read_start(path).startswith(MAGIC):
+            return open_gguf(path)
         folder = path.parent
         checkpoint = _open_weights(_index_of(path) or path)
         if checkpoint.sets[0].stem is None:
@@ -31,7 +36,7 @@ def open_checkpoint(location: str | PathLike[str]) -> Checkpoint:
     elif (path / folders.PIPELINE).is_file():
         folder, checkpoint = path, _open_pipeline(path)
     elif shards := [each for each in folders.children(path) if SHARD_NAME.fullmatch(each.name)]:
-        folder, checkpoint = path, open_shards(path, shards)
+        folder, checkpoint = path, _folded(open_shards(path, shards))
     elif weights := folders.find_weights(path):
         folder, checkpoint = path, replace(_open_weights(weights), path=path)
     else:
@@ -44,9 +49,7 @@ def open_checkpoint(location: str | PathLike[str]) -> Checkpoint:
 
 def read_file(path: Path) -> Contents:
     """One weights file, whose format is told by its content."""
-    contents = read_pickle(path) if is_pickle(read_start(path)) else read_safetensors(path)
-    refuse_quantised(contents.tensors, path)
-    return contents
+    return read_pickle(path) if is_pickle(read_start(path)) else read_safetensors(path)
 
 
 def _index_of(path: Path) -> Path | None:
@@ -63,7 +66,18 @@ def _index_of(path: Path) -> Path | None:
     )
 
 
+def _folded(checkpoint: Checkpoint) -> Checkpoint:
+    weights = checkpoint.sets[0]
+    with naming_file(checkpoint.path):
+        tensors = fold_scales(checkpoint.tensors, weights.metadata, weights.config)
+    return replace(checkpoint, tensors=tensors)
+
+
 def _open_weights(path: Path) -> Checkpoint:
+    return _folded(_open_stored(path))
+
+
+def _open_stored(path: Path) -> Checkpoint:
     stem = path.name.split(".")[0]
     in_library = stem in folders.LIBRARY_STEMS
     weights = WeightSet(stem=stem, config=read_config(path.parent)) if in_library else WeightSet()

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from math import prod
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from ..dtypes import BY_TORCH_NAME, DType
 from ..errors import RefusalError, refusing_os_errors
@@ -87,4 +88,64 @@ class AssembledTensor:
         )
 
 
-Stored = FileTensor | MemoryTensor | AssembledTensor
+CODES = "codes"
+
+
+class Part(NamedTuple):
+    """One of the tensors that a file holds for a quantised weight."""
+
+    key: str
+    shape: Shape
+    dtype: DType
+
+
+class Codec(Protocol):
+    """One way of storing a weight in few bits. The engine holds the arithmetic of each."""
+
+    @property
+    def label(self) -> str: ...
+
+    def parts(self, key: str, shape: Shape) -> dict[str, Part]:
+        """What is stored for a weight, by role. The role `CODES` is always there."""
+        ...
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class QuantisedTensor:
+    """A weight that reads as float32.
+
+    `parts` are by the codec's roles. `companions` are the layer's other quantisation tensors, such
+    as its input scale, by the last part of their keys: they go wherever the weight goes.
+    """
+
+    shape: Shape
+    codec: Codec
+    parts: Mapping[str, Stored]
+    companions: Mapping[str, Stored] = field(default_factory=dict)
+
+    @property
+    def dtype(self) -> DType:
+        return DType.F32
+
+
+Stored = FileTensor | MemoryTensor | AssembledTensor | QuantisedTensor
+
+
+def quantised_within(tensor: Stored) -> QuantisedTensor | None:
+    """The tensor if it is quantised, or else a quantised one that it is assembled from."""
+    if isinstance(tensor, AssembledTensor):
+        return next(filter(None, map(quantised_within, tensor.parts.values())), None)
+    return tensor if isinstance(tensor, QuantisedTensor) else None
+
+
+def storage_label(tensor: Stored) -> str:
+    """How a tensor is stored, for people: "bf16", "fp8 scaled", "q4_k"."""
+    quantised = quantised_within(tensor)
+    return (quantised.codec if quantised else tensor.dtype).label
+
+
+def storage_size(tensor: Stored) -> int:
+    """The bytes that a tensor takes where it is stored, with its scales."""
+    if isinstance(tensor, QuantisedTensor):
+        return sum(map(storage_size, (*tensor.parts.values(), *tensor.companions.values())))
+    return tensor.dtype.nbytes(prod(tensor.shape))

@@ -47,7 +47,7 @@ def _in_32_bits(operation: str) -> Any:
     return intrinsic(typed)
 
 
-_add, _times, _xor, _left, _right = map(_in_32_bits, ["add", "mul", "xor", "shl", "lshr"])
+add32, _times, xor32, _left, _right = map(_in_32_bits, ["add", "mul", "xor", "shl", "lshr"])
 
 
 @njit(inline="always")
@@ -79,13 +79,13 @@ def _value_of(code: Any, grid: Any) -> Any:
         if sign_bit == 15 and mantissa == 7:
             return reinterpret(i32(code << 16))
         magnitude = i32(code & ((1 << sign_bit) - 1))
-        bits = _add(_left(magnitude, i32(23 - mantissa)), i32((min_exponent + 126) << 23))
+        bits = add32(_left(magnitude, i32(23 - mantissa)), i32((min_exponent + 126) << 23))
         tiny = reinterpret(f32(magnitude) * _power_of_two(min_exponent - mantissa))
         bits = tiny if magnitude < i32(1 << mantissa) else bits
         infinite = has_infinity & (magnitude == i32(largest_code + 1))
         special = i32(0x7F800000) if infinite else i32(0x7FC00000)
         bits = special if magnitude > i32(largest_code) else bits
-        return reinterpret(_xor(bits, _left(i32(code >> sign_bit), i32(31))))
+        return reinterpret(xor32(bits, _left(i32(code >> sign_bit), i32(31))))
 
     return decode
 
@@ -93,8 +93,8 @@ def _value_of(code: Any, grid: Any) -> Any:
 @njit(inline="always")
 def uniform(counter: Any) -> Any:
     """A number from -0.5 to 0.5 that depends on the int32 counter alone."""
-    mixed = _times(_xor(counter, _right(counter, i32(16))), i32(HASH_FIRST))
-    mixed = _times(_xor(mixed, _right(mixed, i32(15))), i32(HASH_SECOND))
+    mixed = _times(xor32(counter, _right(counter, i32(16))), i32(HASH_FIRST))
+    mixed = _times(xor32(mixed, _right(mixed, i32(15))), i32(HASH_SECOND))
     return f32(mixed) * f32(2.0**-32)
 
 
@@ -123,7 +123,7 @@ def add_wide(base: np.ndarray, grid: Any, update: np.ndarray, out: np.ndarray) -
     return along, squared, error, 0
 
 
-@njit(nogil=True, cache=True)
+@njit(nogil=True, cache=True, error_model="numpy")
 def add_and_round(
     base: np.ndarray,
     base_grid: Any,
@@ -134,10 +134,12 @@ def add_and_round(
     dither: float | None,
     counter: int,
     every: int,
+    scales: np.ndarray | None,
 ) -> Any:
     """Round base + update onto `grid` as `rounding.Pass` describes. Returns a `Tally`'s fields.
 
-    An empty `update` is a plain cast. A `dither` of None compiles to a shorter loop.
+    An empty `update` is a plain cast. A `dither` of None compiles to a shorter loop. With `scales`,
+    each element's grid is multiplied by its scale.
     """
     mantissa, min_exponent, largest, largest_code, has_infinity = grid
     sign_bit = 8 * out.itemsize - 1
@@ -155,8 +157,13 @@ def add_and_round(
         deltas = update[start:] if update.size else nothing
         chunk_along = chunk_squared = chunk_error = chunk_clipped = f32(0)
         first = i32(counter + start)
+        units = scales[start:] if scales is not None else nothing
         for i in range(codes.size):
             before, delta = value_of(codes[i], base_grid), deltas[i]
+            unit = f32(1)
+            if scales is not None:
+                unit = units[i]
+                before, delta = before / unit, delta / unit
             exact = before + delta if delta != 0 else before
             size = abs(exact)
             held = size if size < top else top
@@ -164,21 +171,22 @@ def add_and_round(
             inverse = reinterpret(i32(0x7F800000 - binade))
             steps = held * inverse * half_steps
             sign = i32(reinterpret(exact) & -0x80000000)
-            outward = reinterpret(_xor(reinterpret(delta), sign))
+            outward = reinterpret(xor32(reinterpret(delta), sign))
             if dither is None:
                 chosen = np.rint(steps)
             else:
-                nudge = outward * inverse * push + f32(dither) * uniform(_add(first, i32(i)))
+                nudge = outward * inverse * push + f32(dither) * uniform(add32(first, i32(i)))
                 chosen = np.rint(steps + nudge if delta != 0 else steps)
                 below, above = np.floor(steps), np.ceil(steps)
                 chosen = chosen if chosen > below else below
                 chosen = chosen if chosen < above else above
-            code = _add(_right(i32(binade - lowest), i32(23 - mantissa)), i32(chosen))
+            code = add32(_right(i32(binade - lowest), i32(23 - mantissa)), i32(chosen))
             finite = abs(before) < f32(np.inf)
             special = infinity_code if before == before else i32((1 << sign_bit) - 1)
-            results[i] = _xor(code if finite else special, _right(sign, i32(31 - sign_bit)))
+            results[i] = xor32(code if finite else special, _right(sign, i32(31 - sign_bit)))
             miss = chosen * step_share * reinterpret(binade) - size
             miss = miss if size <= reach else f32(0)
+            miss, outward, delta = miss * unit, outward * unit, delta * unit
             chunk_along = add_product(chunk_along, miss, outward)
             chunk_squared = add_product(chunk_squared, delta, delta)
             chunk_error = add_product(chunk_error, miss, miss)

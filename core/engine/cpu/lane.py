@@ -14,9 +14,9 @@ from ...dtypes import GRIDS, DType
 from ..lane import Codes, Lane, Product
 from ..rounding import Pass, Tally, round_tile
 
-_NO_UPDATE = np.empty(0, np.float32)
+NO_UPDATE = np.empty(0, np.float32)
 # Plain tuples, which numba takes fastest. Kernels ignore the grid of a float32.
-_GRIDS = {dtype: tuple(GRIDS.get(dtype, GRIDS[DType.BF16])) for dtype in (DType.F32, *GRIDS)}
+KERNEL_GRIDS = {dtype: tuple(GRIDS.get(dtype, GRIDS[DType.BF16])) for dtype in (DType.F32, *GRIDS)}
 
 
 @cache
@@ -45,7 +45,7 @@ class CpuLane(Lane):
         return values
 
     def decode(self, codes: Codes, out: np.ndarray) -> None:
-        kernels()[0].decode(self.to_host("decoded", codes.array), _GRIDS[codes.dtype], out)
+        kernels()[0].decode(self.to_host("decoded", codes.array), KERNEL_GRIDS[codes.dtype], out)
 
     def is_finite(self, values: np.ndarray) -> bool:
         return bool(np.isfinite(values).all())
@@ -85,19 +85,19 @@ class CpuLane(Lane):
 
     def round(self, base: Codes, update: Any, out: Codes, rounding: str, counter: int) -> Tally:
         floats = kernels()[0]
-        base_grid, grid = _GRIDS[base.dtype], _GRIDS[out.dtype]
+        base_grid, grid = KERNEL_GRIDS[base.dtype], KERNEL_GRIDS[out.dtype]
         if update is None and out.dtype is DType.F32:
             self.decode(base, out.array)
             return Tally()
         if update is None:
-            update, rounding = _NO_UPDATE, "nearest"
+            update, rounding = NO_UPDATE, "nearest"
         elif isinstance(update, Product):
             update = self.expand(update)
         if out.dtype is DType.F32:
             return Tally(*floats.add_wide(base.array, base_grid, update, out.array))
 
         def kernel(each: Pass) -> Tally:
-            arguments = (each.gain, each.dither or None, counter, each.every)
+            arguments = (each.gain, each.dither or None, counter, each.every, None)
             sums = floats.add_and_round(base.array, base_grid, update, out.array, grid, *arguments)
             return Tally(*sums)
 

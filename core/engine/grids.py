@@ -1,0 +1,74 @@
+"""Rounding that lanes leave to the host: onto grids with scales, and `best` onto any grid."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ..dtypes import DType
+from .arrays import Array, as_codes, assign, on_host
+from .cpu.lane import KERNEL_GRIDS, NO_UPDATE
+from .lane import Codes, Lane, Product
+from .rounding import Pass, Tally, round_tile
+
+
+class Grid(NamedTuple):
+    """The values of `dtype`, times each element's step. Integers keep within `bounds`."""
+
+    dtype: DType
+    steps: np.ndarray | None = None
+    bounds: tuple[int, int] = (0, 0)
+
+    def round(
+        self, base: Codes, update: np.ndarray, out: np.ndarray, each: Pass, counter: int
+    ) -> Tally:
+        from .cpu import floats, levels
+
+        if self.dtype is DType.I8:
+            arrays = (base.array, update, self.steps, self.bounds, out.view(np.int8))
+            return Tally(
+                *levels.round_to_levels(*arrays, each.gain, each.dither, counter, each.every)
+            )
+        arrays = (base.array, KERNEL_GRIDS[base.dtype], update, out, KERNEL_GRIDS[self.dtype])
+        options = (each.gain, each.dither or None, counter, each.every, self.steps)
+        return Tally(*floats.add_and_round(*arrays, *options))
+
+
+def round_cell(
+    lane: Lane,
+    base: Codes,
+    update: Product | Array | None,
+    out: Codes,
+    rounding: str,
+    counter: int,
+    row: int,
+) -> Tally:
+    """As `Lane.round`, which knows no `best`. `row` is the length of the cell's rows."""
+    if rounding != "best" or update is None or out.dtype is DType.F32:
+        return lane.round(base, update, out, rounding, counter)
+    update = lane.expand(update) if isinstance(update, Product) else update
+    base = Codes(lane.to_host("host base", base.array), base.dtype)
+    codes = out.array
+    if not on_host(codes):
+        codes = as_codes(lane.buffer("levels", codes.nbytes), out.dtype)
+    update = lane.to_host("host update", update)
+    tally = round_on_host(lane, base, update, Grid(out.dtype), codes, rounding, counter, row)
+    if codes is not out.array:
+        assign(out.array, codes)
+    return tally
+
+
+def round_on_host(
+    lane: Lane,
+    base: Codes,
+    update: np.ndarray | None,
+    grid: Grid,
+    out: np.ndarray,
+    rounding: str,
+    counter: int,
+    row: int,
+) -> Tally:
+    if update is None:
+        return grid.round(base, NO_UPDATE, out, Pass(), counter)
+    return round_tile(lambda each: grid.round(base, update, out, each, counter), out.size, rounding)

@@ -1,0 +1,1 @@
+"""The arithmetic of the storage codecs. Importing it loads the CPU kernels."""

@@ -1,0 +1,59 @@
+"""Keeping a model's metadata and config true to its new tensors."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from ..storage import WeightSet
+from ..storage.codecs import ScaledCodec
+from ..storage.codecs.scaled import LAYER_METADATA, module_of
+from .casting import FLOAT_TYPES, Cast
+from .recipe import Recipe
+
+_STALE_HASHES = ("modelspec.hash_sha256", "sshs_model_hash", "sshs_legacy_hash")
+_QUANTISATION = "quantization_config"
+
+
+def redescribed(weights: WeightSet, recipe: Recipe, cast: Cast) -> WeightSet:
+    metadata = {key: text for key, text in weights.metadata.items() if key not in _STALE_HASHES}
+    if LAYER_METADATA in metadata:
+        described = json.loads(metadata[LAYER_METADATA])
+        if not (layers := _layer_entries(weights.prefix, cast)):
+            del metadata[LAYER_METADATA]
+        elif layers != described.get("layers"):
+            metadata[LAYER_METADATA] = json.dumps(described | {"layers": layers})
+    config = weights.config
+    if config is not None:
+        config = _config(config, recipe, weights.prefix, cast)
+    return replace(weights, metadata=metadata, config=config)
+
+
+def _layer_entries(prefix: str, cast: Cast) -> dict[str, Any]:
+    layers = {}
+    for key, encoding in cast.encodings.items():
+        codec = encoding.codec
+        if isinstance(codec, ScaledCodec) and codec.entry and key.startswith(prefix):
+            name = module_of(key.removeprefix(prefix))[:-1].removeprefix(codec.entry.prefix)
+            layers[name] = json.loads(codec.entry.text)
+    return layers
+
+
+def _config(config: Mapping[str, Any], recipe: Recipe, prefix: str, cast: Cast) -> dict[str, Any]:
+    config, dtype = dict(config), FLOAT_TYPES.get(recipe.dtype)
+    # transformers computes in the type that its config names, which fp8 cannot be.
+    if dtype is not None and dtype.bits >= 16:
+        config |= {key: dtype.torch_name for key in ("dtype", "torch_dtype") if key in config}
+    settings = config.get(_QUANTISATION)
+    wide = [module_of(k.removeprefix(prefix))[:-1] for k in cast.widened if k.startswith(prefix)]
+    if wide and isinstance(settings, dict):
+        if any(key.startswith(prefix) for key in cast.encodings):
+            field = "ignore" if "config_groups" in settings else "modules_to_not_convert"
+            # Left unsaid, the list is the head alone.
+            before = settings.get(field) or ([] if field == "ignore" else ["lm_head"])
+            config[_QUANTISATION] = settings | {field: [*before, *wide]}
+        else:
+            del config[_QUANTISATION]
+    return config

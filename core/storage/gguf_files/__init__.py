@@ -1,0 +1,1 @@
+"""The GGUF container, and the names and row orders that its producers use."""
