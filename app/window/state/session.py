@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import os
+import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from enum import Enum, auto
@@ -28,6 +29,8 @@ from .wording import Action, Message, refusal_message
 if TYPE_CHECKING:
     from ....core.engine.workers import Progress
 
+_PROGRESS_SECONDS = 0.1
+
 Arrival = tuple[Path, bool]
 """A file to open, and whether it was meant as a LoRA."""
 
@@ -40,6 +43,7 @@ class Topic(Enum):
     PREVIEW = auto()
     NOTICES = auto()
     JOB = auto()
+    PROGRESS = auto()
     HOVER = auto()
     SELECTION = auto()
     FORECASTS = auto()
@@ -291,6 +295,7 @@ class Session:
             return
         self.requests.cancel("forecast")
         job = self.job = Job(replace(self.recipe, force=force))
+        next_show = 0.0
         self._announce(Topic.JOB)
 
         def work(request: Request) -> None:
@@ -298,8 +303,12 @@ class Session:
             request.reply(finish, outcome)
 
         def advance(progress: Progress) -> None:
+            nonlocal next_show
             job.record(progress)
-            self._announce(Topic.JOB)
+            # Counting from the end of a redraw keeps a slow one from building a backlog.
+            if time.monotonic() >= next_show:
+                self._announce(Topic.PROGRESS)
+                next_show = time.monotonic() + _PROGRESS_SECONDS
 
         def finish(outcome: Report | RefusalError | CancelledError) -> None:
             job.outcome = outcome

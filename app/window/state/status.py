@@ -33,7 +33,7 @@ def describe_status(session: Session) -> Status:
     status = _readiness(session)
     job = session.job
     if job and job.outcome is None:
-        return Status(_progress(job))
+        return Status(progress_message(job))
     if job and replace(job.recipe, force=False) == session.recipe:
         can_start = status.can_start and not isinstance(job.outcome, Report)
         if not can_start:
@@ -109,7 +109,7 @@ def _readiness(session: Session) -> Status:
     return Status(message, can_start=True, verb=verb)
 
 
-def _progress(job: Job) -> Message:
+def progress_message(job: Job) -> Message:
     progress = job.progress
     if job.cancel.is_set():
         return Message("muted", "Cancelling…")

@@ -62,6 +62,7 @@ class JobPanel(QStackedWidget):
         self.addWidget(empty)
         self.addWidget(page)
         link.watch(self._refresh, Topic.JOB)
+        link.watch(self._show_progress, Topic.PROGRESS)
         link.watch(self.table.viewport().update, Topic.SELECTION)
 
     def prepare_plot(self) -> JobPlot:
@@ -82,17 +83,20 @@ class JobPanel(QStackedWidget):
         if (job := self._session.job) is None:
             return
         self.setCurrentIndex(1)
-        plot = self.prepare_plot()
-        plot.show_samples(job.samples)
-        plot.setVisible(job.outcome is None or self._report is not None)
-        for name, text in job_figures(job).items():
-            self.figures[name].setText(text)
+        self.prepare_plot().setVisible(job.outcome is None or self._report is not None)
+        self._show_progress()
         self.messages.show_messages(job_messages(job))
         rows = self._rows = fidelity_rows(self._report) if self._report else []
         if rows or self.table.rows.count:
             self.table.show_rows(len(rows), rows.__getitem__)
         self.table.setVisible(bool(rows))
         self._buttons.setVisible(self._report is not None)
+
+    def _show_progress(self) -> None:
+        if job := self._session.job:
+            self.prepare_plot().show_samples(job.samples)
+            for name, text in job_figures(job).items():
+                self.figures[name].setText(text)
 
     def _select(self, position: int) -> None:
         if slices := self._session.preview.slices:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from math import floor, log10
 
 import pyqtgraph
 from PySide6.QtCore import QSize
@@ -23,6 +24,7 @@ class Chart(pyqtgraph.PlotWidget):
         theme = colours()
         super().__init__(background=theme.panel, enableMenu=False)
         self.lines: dict[str, pyqtgraph.PlotCurveItem] = {}
+        self._limits = 0.0, 0.0
         self.caption = Label(name, "small")
         self.setAccessibleName(name)
         self.setAcceptDrops(False)
@@ -33,6 +35,7 @@ class Chart(pyqtgraph.PlotWidget):
         font.setPixelSize(11)
         for side in ("left", "bottom"):
             axis = self.getAxis(side)
+            axis.enableAutoSIPrefix(False)
             axis.setPen(theme.strong_border)
             axis.setTextPen(theme.muted)
             axis.setStyle(tickFont=font, tickLength=0, hideOverlappingLabels=False)
@@ -53,12 +56,19 @@ class Chart(pyqtgraph.PlotWidget):
                 )
                 self.addItem(self.lines[name])
             self.lines[name].setData(seconds, values)
-        top = max((value for values in lines.values() for value in values), default=0) or 1e6
-        end = max([*seconds, 0.1])
-        view = self.getViewBox()
-        view.setRange(xRange=(0, 1.1 * end), yRange=(0, 1.2 * top), padding=0)
-        self.getAxis("left").setTicks([[(top, format_size(top)), (0, "0")]])
-        self.getAxis("bottom").setTicks([[(end, f"{end:.1f} s")]])
+        top = _round_up(max((value for each in lines.values() for value in each), default=0) or 1e6)
+        end = _round_up(max([*seconds, 1]))
+        # Axes cost far more to redraw than lines, so they grow in steps.
+        if (end, top) != self._limits:
+            self._limits = end, top
+            self.getViewBox().setRange(xRange=(0, 1.08 * end), yRange=(0, 1.15 * top), padding=0)
+            self.getAxis("left").setTicks([[(top, format_size(top)), (0, "0")]])
+            self.getAxis("bottom").setTicks([[(end, f"{end:g} s")]])
+
+
+def _round_up(value: float) -> float:
+    unit = 10 ** floor(log10(max(value, 1)))
+    return next(step * unit for step in (1, 2, 5, 10) if step * unit >= value)
 
 
 class JobPlot(QWidget):

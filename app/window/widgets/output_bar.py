@@ -21,7 +21,7 @@ from ....core.plan.recipe import DEFAULT_MEMORY, LAYOUTS, ROUNDINGS
 from ....core.units import format_size
 from ..link import Link
 from ..state.session import Session, Topic
-from ..state.status import Status, describe_status
+from ..state.status import Status, describe_status, progress_message
 from ..state.wording import fidelity_text
 from ..theme import colours
 from .controls import Choice, line_edit
@@ -144,6 +144,7 @@ class OutputBar(QFrame):
         self.layout_choice.chosen.connect(lambda layout: session.edit(layout=layout))
         pause = QTimer(self, singleShot=True, interval=_FORECAST_AFTER_MS)
         pause.timeout.connect(lambda: session.forecast(every_dtype=self.dtype.view().isVisible()))
+        link.watch(self._show_progress, Topic.PROGRESS)
         link.watch(pause.start, Topic.PREVIEW)
         link.watch(self.dtype.view().viewport().update, Topic.FORECASTS)
         link.watch(self._show_choices, Topic.RECIPE, Topic.INPUTS)
@@ -182,13 +183,18 @@ class OutputBar(QFrame):
         if message.actions != before.actions:
             buttons = (button(a.title, partial(session.edit, **a.edits)) for a in message.actions)
             replace_widgets(self._actions, buttons)
-        progress = session.job.progress if session.job else None
-        self.progress.setValue(round(1000 * progress.fraction) if progress else 0)
+        if session.job and session.job.progress is None:
+            self.progress.reset()
         self.progress.setVisible(session.is_running)
         self.cancel.setVisible(session.is_running)
         self.start.setVisible(not session.is_running)
         self.start.setEnabled(status.can_start)
         self.start.setText(status.verb)
+
+    def _show_progress(self) -> None:
+        if (job := self._session.job) and job.progress:
+            self.progress.setValue(round(1000 * job.progress.fraction))
+            self.text.setText(progress_message(job).text)
 
     def _typed(self, text: str) -> None:
         self.path.setModified(True)
