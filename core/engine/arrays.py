@@ -65,7 +65,7 @@ def assign(target: Array, values: Array) -> None:
         target.copy_(as_tensor(values, target))
     elif not on_host(values):
         as_tensor(target, values).copy_(values)
-    elif target.ndim == 2 and values.strides[0] < values.strides[1] and target.size >= _TURN_FROM:
+    elif target.size >= _TURN_FROM and _is_turned(target, values):
         from .cpu.transpose import copy_turned
 
         copy_turned(target, values)
@@ -76,6 +76,11 @@ def assign(target: Array, values: Array) -> None:
 def put_codes(out: Array, codes: Array) -> None:
     """Write flat codes into a tile's `out`, which may be their bytes."""
     assign(out.view(codes.dtype) if on_host(out) and on_host(codes) else out, codes)
+
+
+def _is_turned(target: np.ndarray, values: np.ndarray) -> bool:
+    alike = target.ndim == 2 and target.shape == values.shape and target.dtype == values.dtype
+    return alike and target.strides[1] == values.strides[0] == target.itemsize
 
 
 def as_tensor(array: Array, like: Any) -> Any:

@@ -33,10 +33,9 @@ _BAND_LANES = 4
 MIN_VRAM = 200_000_000
 """What one lane may hold on a GPU: a cell in and out, its update and their temporaries."""
 _GPU_CELL = 8 * _MIB
-_RESIDENT_CELL = 64 * _MIB
+_LARGE_GPU_CELL = 64 * _MIB
 _GPU_LANE_BYTES = 100_000_000
 _GPU_LANES = 6
-_RESIDENT_LANES = 2
 _GPU_START_SECONDS = 5
 _DISK_BYTES_PER_SECOND = 2e9
 
@@ -61,14 +60,15 @@ def check_resources(resources: Resources) -> None:
         raise RefusalError("a job needs at least one thread")
 
 
-def choose_device(plan: Plan, name: str | None = None, *, resident: bool = False) -> Device:
-    """`name` overrides the recipe's. `resident` says that inputs and outputs are on that device."""
+def choose_device(plan: Plan, name: str | None = None, *, home: str | None = None) -> Device:
+    """`name` overrides the recipe's. `home` is the device that holds all inputs and outputs, if
+    they are in memory."""
     resources = plan.recipe.resources
     check_resources(resources)
     name = name or resources.device.lower()
     if name == "auto":
         name = "cuda" if _gpu_is_faster(plan) else "cpu"
-    return cpu_device(plan) if name == "cpu" else _gpu_device(plan, name, resident)
+    return cpu_device(plan) if name == "cpu" else _gpu_device(plan, name, home)
 
 
 def cpu_device(plan: Plan) -> Device:
@@ -82,7 +82,7 @@ def cpu_device(plan: Plan) -> Device:
     return Device("cpu", lanes, TileSizes(_CPU_CELL, _TILE, band), CpuLane)
 
 
-def _gpu_device(plan: Plan, name: str, resident: bool) -> Device:
+def _gpu_device(plan: Plan, name: str, home: str | None) -> Device:
     import torch
 
     from .gpu.lane import GpuLane, best_maths
@@ -97,10 +97,11 @@ def _gpu_device(plan: Plan, name: str, resident: bool) -> Device:
     resources = plan.recipe.resources
     if resources.memory < _GPU_LANE_BYTES:
         raise RefusalError(f"a GPU needs a memory budget of {format_size(_GPU_LANE_BYTES)} or more")
-    # With nothing to copy, launches cost more than passes, so cells are as large as can be.
+    # Tensors in memory need no host buffers, and large cells save time in Python.
     low_rank = all(patch.operation.rank for patch in plan.patches)
-    cell = _RESIDENT_CELL if resident and low_rank and resources.vram is None else _GPU_CELL
-    wanted = resources.threads or (_RESIDENT_LANES if resident else _GPU_LANES)
+    cell = _LARGE_GPU_CELL if home and low_rank and resources.vram is None else _GPU_CELL
+    # With no copies to overlap, more threads would only wait for the interpreter.
+    wanted = resources.threads or (1 if home == name else _GPU_LANES)
     lanes = min(wanted, resources.memory // _GPU_LANE_BYTES)
     if resources.vram is not None:
         shared, own = _factor_room(plan, cell)

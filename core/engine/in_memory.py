@@ -53,17 +53,17 @@ class TensorFiller:
         if place not in self._rings:
             asked = self._plan.recipe.resources.device
             name = asked if place == "cpu" and asked != "auto" else place
-            resident = name == place and all(
+            together = all(
                 isinstance(source, MemoryTensor) and str(source.tensor.device) == place
                 for source in self._plan.model.checkpoint.tensors.values()
             )
-            device = choose_device(self._plan, name, resident=resident)
+            device = choose_device(self._plan, name, home=place if together else None)
             self._rings[place] = Ring(device, self._ledger)
         return self._rings[place]
 
     def _tasks(self, targets: Mapping[str, Any], tiler: Tiler) -> Iterator[Task]:
         for key, target in targets.items():
-            mosaic = self._plan.tensors[key]
+            mosaic = self._plan.outputs[key]
             codes, start = tensor_codes(target.detach(), mosaic.dtype), 0
             for tile in tiler.tiles(key, mosaic):
                 stop = start + tile.size * 8 // mosaic.dtype.bits

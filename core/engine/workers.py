@@ -8,7 +8,10 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cache
 from typing import NamedTuple
+
+from threadpoolctl import ThreadpoolController
 
 from ..errors import CancelledError
 from .devices import Device
@@ -101,6 +104,11 @@ class Ring:
             self._idle.pop().close()
 
 
+@cache
+def _blas() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="blas")
+
+
 def run_tasks(tasks: Iterator[Task], ring: Ring, monitor: Monitor) -> None:
     """Raises `DeviceFullError` if not even one lane fits on the device."""
     lock, stop = threading.Lock(), threading.Event()
@@ -130,7 +138,8 @@ def run_tasks(tasks: Iterator[Task], ring: Ring, monitor: Monitor) -> None:
     device = ring.device
     lanes = device.lanes
     monitor.check_in()
-    with ThreadPoolExecutor(lanes, thread_name_prefix="tensorweld") as pool:
+    # Lanes are the parallelism, and BLAS's own would make results depend on the cores.
+    with _blas().limit(limits=1), ThreadPoolExecutor(lanes, "tensorweld") as pool:
         try:
             while True:
                 pending = futures = {pool.submit(work) for _ in range(lanes)}

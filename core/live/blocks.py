@@ -202,13 +202,14 @@ def _with_sensitive_type(plan: Plan, label: str) -> Plan:
         raise RefusalError(
             f"there is no dtype {label!r}", remedy=f"Choose from {', '.join(FLOAT_TYPES)}."
         )
-    tensors = dict(plan.tensors)
+    tensors, encodings = dict(plan.tensors), dict(plan.encodings)
     for key, source in plan.model.checkpoint.tensors.items():
         chosen = any(matches(key, pattern) for pattern in plan.recipe.keep_wide)
         if source.dtype.is_weight and (chosen or plan.model.is_sensitive(key, source.shape)):
             whole = Mosaic.whole(key, source.shape, source.dtype)
             tensors[key] = whole.cast(FLOAT_TYPES[label])
-    return replace(plan, tensors=tensors)
+            encodings.pop(key, None)
+    return replace(plan, tensors=tensors, encodings=encodings)
 
 
 def _find_blocks(layouts: Layouts, lists: str | Sequence[str]) -> dict[Index, _Block]:

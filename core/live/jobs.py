@@ -58,7 +58,7 @@ def dtype_label(dtype: str | torch.dtype | None) -> str:
 
 
 def output_layouts(plan: Plan) -> Layouts:
-    return {k: (m.shape, getattr(torch, m.dtype.torch_name)) for k, m in plan.tensors.items()}
+    return {k: (m.shape, getattr(torch, m.dtype.torch_name)) for k, m in plan.outputs.items()}
 
 
 def fits(tensor: torch.Tensor, layout: tuple[tuple[int, ...], torch.dtype]) -> bool:

@@ -20,6 +20,7 @@ from ..plan.plan import Plan
 from ..plan.planner import LoraSource, make_plan, plan_recipe
 from ..plan.recipe import LoraEntry, Recipe
 from ..storage import AssembledTensor, Checkpoint, MemoryTensor, Stored
+from ..storage.tensors import quantised_within
 from .jobs import LiveOptions, StateDict, fill, fits, open_job, output_layouts
 from .memory import overlapping
 from .state_dicts import new_tensor
@@ -63,11 +64,15 @@ class FusedModule:
         self._keys = _rewritten(widest, self._own)
         # An adapter changes one layer, so a weight that another layer shares is set aside.
         self._untied = self._keys & set().union(*overlapping(self._own))
-        self._overwritten = [key for key in self._keys - self._untied if key in self._own]
         self._swapped: set[str] = set()
 
-        originals = _originals(live, self._own, self._overwritten, checkpoint)
-        self._model = Model.of(replace(live, tensors={**live.tensors, **originals}))
+        overwritten = {
+            k: t for k, t in self._own.items() if k in self._keys and k not in self._untied
+        }
+        on_disk = _still_saved(live, overwritten, open_model(checkpoint)) if checkpoint else {}
+        on_host = {key: _host_copy(t) for key, t in overwritten.items() if key not in on_disk}
+        original = Checkpoint.from_state_dict(self._own | on_host)
+        self._model = Model.of(replace(original, tensors={**original.tensors, **on_disk}))
         self._matches = [match_adapter(self._model, adapter) for _, adapter in stack]
         self._fused: Plan | None = None
         self._apply(self._entries)
@@ -145,7 +150,7 @@ def _rewritten(plan: Plan, own: StateDict) -> set[str]:
     resized = (
         k for k, layout in output_layouts(plan).items() if k not in own or not fits(own[k], layout)
     )
-    return {*plan.changed_by(), *resized}
+    return {*(stored for key in plan.changed_by() for stored in plan.layer(key)), *resized}
 
 
 def _check_finite(adapter: Checkpoint) -> None:
@@ -155,41 +160,49 @@ def _check_finite(adapter: Checkpoint) -> None:
                 load_adapter_tensor(lane, key, tensor)
 
 
-def _originals(
-    live: Checkpoint, own: StateDict, keys: Sequence[str], checkpoint: str | PathLike[str] | None
-) -> dict[str, Stored]:
-    stored = _in_checkpoint(live, keys, open_model(checkpoint)) if checkpoint else {}
-    reading = make_plan(Recipe(), Model.of(Checkpoint(None, stored)), []) if stored else None
-    originals: dict[str, Stored] = {}
-    for key in keys:
-        tensor = own[key].detach()
-        if reading and key in stored:
-            # The module may have been changed since it was loaded, and restoring must be exact.
-            read = new_tensor(tuple(tensor.shape), tensor.dtype, tensor.device)
-            fill(reading, {key: read}, {})
-            if torch.equal(read.view(torch.uint8), tensor.contiguous().view(torch.uint8)):
-                originals[key] = stored[key]
-                continue
-        copy = new_tensor(tuple(tensor.shape), tensor.dtype, torch.device("cpu"))
-        originals[key] = MemoryTensor.of(key, copy.copy_(tensor))
-    return originals
+def _host_copy(tensor: torch.Tensor) -> torch.Tensor:
+    return new_tensor(tuple(tensor.shape), tensor.dtype, torch.device("cpu")).copy_(tensor.detach())
 
 
-def _in_checkpoint(live: Checkpoint, keys: Sequence[str], saved: Model) -> dict[str, Stored]:
-    """The checkpoint's counterparts of the module's tensors, in whichever layout it is."""
-    model, tensors, found = Model.of(live), saved.checkpoint.tensors, {}
-    for key in keys:
-        ours = model.component_of(key)
-        candidates = [tensors[key]] if key in tensors else []
-        for theirs in saved.components:
-            if ours.family and theirs.family is ours.family:
-                if view := theirs.view(ours.layout).get(key.removeprefix(ours.prefix)):
-                    candidates.append(AssembledTensor(view, tensors))
-        wanted = live.tensors[key]
-        for candidate in candidates:
-            if candidate.shape and (candidate.shape, candidate.dtype) == (
-                wanted.shape,
-                wanted.dtype,
-            ):
-                found.setdefault(key, candidate)
-    return found
+def _still_saved(live: Checkpoint, tensors: StateDict, saved: Model) -> dict[str, Stored]:
+    """The checkpoint's counterparts that have the very bits of these tensors.
+
+    The module may have been changed since it was loaded, and restoring must be exact.
+    """
+    model = Model.of(live)
+    plain = (key for key in tensors if isinstance(live.tensors.get(key), MemoryTensor))
+    found = {key: each for key in plain if (each := _counterpart(key, model, saved))}
+    if not found:
+        return {}
+    reading = make_plan(Recipe(), Model.of(Checkpoint(None, found)), [])
+
+    def is_same(key: str) -> bool:
+        tensor = tensors[key].detach().contiguous()
+        read = torch.empty_like(tensor)
+        fill(reading, {key: read}, {})
+        return torch.equal(read.view(-1).view(torch.uint8), tensor.view(-1).view(torch.uint8))
+
+    return {key: each for key, each in found.items() if is_same(key)}
+
+
+def _counterpart(key: str, model: Model, saved: Model) -> Stored | None:
+    """The checkpoint's tensor for a key of the module, in whichever layout it is."""
+    ours, wanted, stored = (
+        model.component_of(key),
+        model.checkpoint.tensors[key],
+        saved.checkpoint.tensors,
+    )
+    relatives = (each for each in saved.components if ours.family and each.family is ours.family)
+    views = (each.view(ours.layout).get(key.removeprefix(ours.prefix)) for each in relatives)
+    candidates = [
+        stored.get(key),
+        *(AssembledTensor(view, {s: stored[s] for s in view.sources}) for view in views if view),
+    ]
+    for each in candidates:
+        if (
+            each
+            and (each.shape, each.dtype) == (wanted.shape, wanted.dtype)
+            and not quantised_within(each)
+        ):
+            return each
+    return None

@@ -91,9 +91,8 @@ def bench_module(build, device, folder):
         timed("change", lambda: handles[0].set_strengths([0.5]))
         handles.pop().restore()
     peer, ours, change = (sorted(each)[1] for each in seconds.values())
-    print(
-        f"\nfuse_module, {type(model).__name__}, {sum(p.nbytes for p in model.parameters()) / 1e9:.1f} GB"
-    )
+    size = sum(parameter.nbytes for parameter in model.parameters())
+    print(f"\nfuse_module, {type(model).__name__}, {size / 1e9:.1f} GB")
     print(f"  peft's merge {peer:.3f} s; ours {ours:.3f} s; a strength change {change:.3f} s")
     return check_target("faster than the peer", peer / ours, at_least=2)
 
@@ -109,9 +108,8 @@ def bench_ledger(folder):
         save_file(random_lora(shapes, 32), paths[-1])
     command = [sys.executable, "-c", GROWTH, *paths, folder / "out.sft"]
     growth, ledger = map(int, subprocess.check_output(command).split())
-    print(
-        f"\nOne 2.1 GB tensor in 256 MB: the process grew {growth / 1e6:.0f} MB; the ledger says {ledger / 1e6:.0f} MB"
-    )
+    print("\nOne 2.1 GB tensor with a budget of 256 MB")
+    print(f"  the process grew {growth / 1e6:.0f} MB; the ledger says {ledger / 1e6:.0f} MB")
     return check_target("disagreement", abs(growth / ledger - 1), at_most=0.2)
 
 

@@ -9,7 +9,8 @@ from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from tensorweld.core import CancelledError, RefusalError, convert, fuse_module, fuse_state_dict
-from tests.support.measures import assert_same_tensors
+from tests.support.flux import exact_update, random_lora
+from tests.support.measures import assert_same_tensors, kept_and_noise
 
 TOKENS = torch.tensor([[1, 5, 9, 33, 2]])
 
@@ -151,4 +152,33 @@ def test_channels_last_convolutions_keep_their_memory_format(tmp_path):
     with fuse_module(model, [tmp_path]):
         torch.testing.assert_close(model.state_dict(), expected)
         assert model[0].weight.is_contiguous(memory_format=torch.channels_last)
+    assert_same_tensors(model.state_dict(), original)
+
+
+class Fp8Linear(torch.nn.Module):
+    """Holds its weight as flux-fp8-api's layers do."""
+
+    def __init__(self, weight):
+        super().__init__()
+        scale = (448 / weight.abs().max()).clamp(max=448)
+        self.weight = torch.nn.Parameter(torch.zeros(1), requires_grad=False)
+        self.register_buffer("float8_data", (weight * scale).to(torch.float8_e4m3fn))
+        self.register_buffer("scale", scale)
+        self.register_buffer("scale_reciprocal", 1 / scale)
+
+    def value(self):
+        return self.float8_data.double() * self.scale_reciprocal
+
+
+@pytest.mark.parametrize("size", [0.005, 2.0])
+def test_fp8_layers_keep_the_update_and_restore(size, device):
+    shapes = {"blocks.weight": (1024, 1024)}
+    model = torch.nn.ModuleDict({"blocks": Fp8Linear(torch.randn(1024, 1024))}).to(device)
+    layer, stack = model["blocks"], [(random_lora(shapes, size=size), 1)]
+    original, before = snapshot(model), layer.value()
+    with fuse_module(model, stack):
+        kept, _ = kept_and_noise(layer.value(), before, exact_update("blocks.weight", stack))
+        assert 0.99 <= kept <= 1.01
+        assert (layer.scale * layer.scale_reciprocal).item() == pytest.approx(1)
+        assert_same_tensors(model.state_dict(), fuse_state_dict(original, stack))
     assert_same_tensors(model.state_dict(), original)
