@@ -1,0 +1,185 @@
+"""The merge methods, as operations on the first model's weight. Every frame is a matrix."""
+
+from __future__ import annotations
+
+import math
+import zlib
+from bisect import bisect_left
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import accumulate
+
+import numpy as np
+
+from ..adapters.kinds.kind import OnWeight
+from ..adapters.kinds.tiling import bands, everything
+from ..adapters.update import Array, Context
+from ..errors import RefusalError
+from ..geometry import Shape
+from ..storage import Stored
+from .counterparts import Foreign
+
+_PARALLEL = 0.9995
+"""The cosine from which SLERP is a straight line, as in mergekit."""
+
+Source = Foreign | None
+"""Another model's weight, or the first model's."""
+
+
+def _read(context: Context, source: Source, rows: slice, columns: slice) -> Array:
+    if source is None:
+        return context.weight(rows, columns)
+    if columns.stop - columns.start < source.mosaic.shape[1]:
+        box = (range(rows.start, rows.stop), range(columns.start, columns.stop))
+        source, rows = replace(source, mosaic=source.mosaic.crop(box)), everything(len(box[0]))
+    out, *others = (_load(context, source, term, rows) for term in source.terms)
+    for other in others:
+        out += other
+    return out
+
+
+def _load(context: Context, source: Foreign, term: Stored, rows: slice) -> Array:
+    key = source.mosaic.sources[0]
+    try:
+        return context.load(key, term, rows)
+    except RefusalError as refusal:
+        if refusal.problem.startswith(key):  # its remedy is meant for LoRAs
+            refusal.file, refusal.remedy = source.model.checkpoint.path, "Use an undamaged copy."
+        raise
+
+
+def _bands(shape: Shape) -> Iterator[tuple[slice, slice]]:
+    return ((rows, everything(shape[1])) for rows in bands(everything(shape[0]), shape[1]))
+
+
+@dataclass(frozen=True, slots=True)
+class Differences(OnWeight):
+    """Adds each weight × (model − origin), and `growth` × the origin."""
+
+    models: tuple[tuple[Foreign, float], ...]
+    origin: Source = None
+    growth: float = 0.0
+
+    def prepare(self, context: Context, shape: Shape) -> Differences:
+        return self
+
+    def delta(self, context: Context, rows: slice, columns: slice) -> Array:
+        origin, total = _read(context, self.origin, rows, columns), None
+        for model, weight in self.models:
+            part = _read(context, model, rows, columns)
+            part -= origin
+            if weight != 1:
+                part *= weight
+            if total is not None:
+                part += total
+            total = part
+        if self.growth:
+            origin *= self.growth
+            total += origin
+        return total
+
+
+@dataclass(frozen=True, slots=True)
+class Slerp(OnWeight):
+    other: Foreign
+    position: float
+
+    def prepare(self, context: Context, shape: Shape) -> Differences:
+        sums = np.zeros(3)
+        for band in _bands(shape):
+            ours, theirs = (_read(context, source, *band) for source in (None, self.other))
+            pairs = ((ours, ours), (theirs, theirs), (ours, theirs))
+            sums += [math.fsum(context.xp.einsum("ij,ij->i", *pair).tolist()) for pair in pairs]
+        lengths = math.sqrt(sums[0] * sums[1])
+        cosine = float(sums[2]) / lengths if lengths else 1.0
+        if not abs(cosine) <= _PARALLEL:
+            return Differences(((self.other, self.position),))
+        angle = math.acos(cosine)
+        near, far = (
+            math.sin(angle * part) / math.sin(angle) for part in (1 - self.position, self.position)
+        )
+        return Differences(((self.other, far),), growth=near + far - 1)
+
+
+@dataclass(frozen=True, slots=True)
+class Sparse(OnWeight):
+    """The base plus thinned differences from it: the largest (TIES), or with `seeds` (DARE) any.
+
+    With `elects`, only differences whose sign agrees with the weighted majority count.
+    """
+
+    models: tuple[tuple[Source, float], ...]
+    base: Source
+    density: float
+    elects: bool
+    seeds: tuple[str, ...] = ()
+    width: int = 0
+    floors: tuple[float, ...] = ()
+
+    def prepare(self, context: Context, shape: Shape) -> Sparse:
+        floors = () if self.seeds else self._floors(context, shape)
+        return replace(self, width=shape[1], floors=floors)
+
+    def _differences(self, context: Context, base: Array, *band: slice) -> Iterator[Array]:
+        for model, _ in self.models:
+            difference = _read(context, model, *band)
+            difference -= base
+            yield difference
+
+    def _floors(self, context: Context, shape: Shape) -> tuple[float, ...]:
+        """Each model's least magnitude that is kept, exactly: its high bits, then its low ones."""
+        if self.density == 1:
+            return (0.0,) * len(self.models)
+        xp = context.xp
+        wanted = [max(1, int(self.density * shape[0] * shape[1])) for _ in self.models]
+        found = [0] * len(self.models)
+        for is_high in (True, False):
+            counts: list[Array] = [0] * len(self.models)
+            for band in _bands(shape):
+                base = _read(context, self.base, *band)
+                for index, difference in enumerate(self._differences(context, base, *band)):
+                    bits = difference.reshape(-1).view(xp.int32)
+                    bits &= 0x7FFFFFFF
+                    digits = bits >> 16 if is_high else bits[bits >> 16 == found[index]] & 0xFFFF
+                    counts[index] += xp.bincount(digits, minlength=1 << 16)
+            for index, count in enumerate(counts):
+                present = xp.argwhere(count).reshape(-1)
+                reached = [0, *accumulate(reversed(count[present].tolist()))]
+                steps = bisect_left(reached, wanted[index])
+                wanted[index] -= reached[steps - 1]
+                found[index] = found[index] << 16 | int(present[-steps])
+        return tuple(np.array(found, np.int32).view(np.float32).tolist())
+
+    def _is_drawn(self, seed: str, rows: slice, columns: slice) -> np.ndarray:
+        """Each element has its own place in the stream, whichever tile asks for it."""
+        first, count = rows.start * self.width, (rows.stop - rows.start) * self.width
+        stream = np.random.PCG64DXSM(zlib.crc32(seed.encode())).advance(first // 2)
+        draws = stream.random_raw(count // 2 + 1).view(np.uint32)[first % 2 :][:count]
+        return draws.reshape(-1, self.width)[:, columns] <= round(self.density * (2**32 - 1))
+
+    def delta(self, context: Context, rows: slice, columns: slice) -> Array:
+        base = _read(context, self.base, rows, columns)
+        parts = list(self._differences(context, base, rows, columns))
+        for index, (part, (_, weight)) in enumerate(zip(parts, self.models, strict=True)):
+            if self.seeds:
+                part *= context.asarray(self._is_drawn(self.seeds[index], rows, columns))
+                part *= weight / self.density
+            else:
+                part *= abs(part) >= self.floors[index]
+                part *= weight
+        total: Array = sum(parts[1:], parts[0])
+        if self.elects and len(parts) > 1:
+            is_up = total >= 0
+            for part in parts:
+                part *= (part > 0) == is_up
+            total = sum(parts[1:], parts[0])
+        if not self.seeds:
+            voters: Array = context.xp.zeros_like(total)
+            for part, (_, weight) in zip(parts, self.models, strict=True):
+                voters += (part != 0) * np.float32(weight)
+            voters += voters == 0
+            total /= voters
+        if self.base is not None:
+            base -= context.weight(rows, columns)
+            total += base
+        return total

@@ -1,0 +1,235 @@
+"""Patches on a model, as the layers of a LoRA in some dialect."""
+
+from __future__ import annotations
+
+import threading
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ..adapters.update import Factors
+from ..engine.devices import Device
+from ..engine.lane import Lane
+from ..engine.updates import Applied, PatchedTensors, PatchIndex
+from ..errors import CancelledError, RefusalError
+from ..families import Model
+from ..plan.patches import Patch
+from ..plan.recipe import Resources
+from ..plan.tool_jobs import DIALECTS
+from .lanes import cpu_lanes
+from .lora_files import Made, Spill, Step
+from .low_rank import BAND, Goal, Spectrum, Streamed, sum_of_squares
+from .peft_settings import Settings, rank_settings
+from .stacking import Overlap, find_overlaps, stacked
+from .targets import PEFT_PREFIX, Target
+
+MAX_WHOLE = 1 << 24
+"""The most values of a difference that is stored whole."""
+
+_BAND_BYTES = 28 * BAND
+_FACTOR_COPIES = 20
+
+
+def check_dialect(dialect: str) -> str:
+    if dialect not in DIALECTS:
+        remedy = f"Choose from {', '.join(DIALECTS)}."
+        raise RefusalError(f"there is no dialect {dialect!r}", remedy=remedy)
+    return dialect
+
+
+def factor_room(rank: int, shape: tuple[int, int]) -> int:
+    return _FACTOR_COPIES * rank * sum(shape)
+
+
+class Exporter:
+    """Makes a step for each target. Ask for `device` once they are all made."""
+
+    def __init__(
+        self,
+        model: Model,
+        patches: Sequence[Patch],
+        dialect: str,
+        seed: int,
+        cancel: threading.Event | None,
+    ) -> None:
+        self._stored, self._dialect = model.checkpoint.tensors, dialect
+        self._index, self._seed, self._cancel = PatchIndex(self._stored, patches), seed, cancel
+        self._lane_bytes, self._largest, self._cache_bytes = 1, 0, 0
+
+    def device(self, resources: Resources) -> Device:
+        """Reading a matrix again costs more than its arithmetic, so lanes yield to caches."""
+        device = cpu_lanes(resources, self._lane_bytes)
+        lanes = min(device.lanes, max(2, resources.memory // (self._lane_bytes + self._largest)))
+        self._cache_bytes = max(0, resources.memory // lanes - self._lane_bytes)
+        return replace(device, lanes=lanes)
+
+    def patches_on(self, target: Target) -> list[tuple[Patch, list[Overlap] | None]]:
+        """With the overlaps of those that are low-rank on the target too."""
+        found = []
+        for applied in self._applied(target):
+            patch = applied.patch
+            overlaps = find_overlaps(target.view, patch.frame, self._stored)
+            is_low_rank = patch.operation.rank is not None and target.takes_factors
+            found.append((patch, overlaps if is_low_rank or overlaps == [] else None))
+        return found
+
+    def _patched(self, target: Target) -> PatchedTensors:
+        return self._index.on(target.view.sources)
+
+    def _applied(self, target: Target) -> list[Applied]:
+        every = (each for own in self._patched(target).patches.values() for each in own)
+        return list(dict.fromkeys(every))
+
+    def _step(self, target: Target, rank: int | None, values: int, work: int, make: Any) -> Step:
+        name = target.layer if rank else f"{target.layer}{'.bias' * target.is_bias}"
+        return Step(name, target.view.sources, rank, values, work, make)
+
+    def stacked(self, target: Target, goal: Goal) -> Step:
+        """For a target whose patches all have overlaps."""
+        found = self.patches_on(target)
+        rank = sum((patch.operation.rank or 0) * len(own or ()) for patch, own in found)
+        self._lane_bytes = max(self._lane_bytes, factor_room(rank, target.matrix))
+        most, sides = min(rank, goal.rank or rank), sum(target.matrix)
+        make = partial(self._stack, target, goal)
+        return self._step(target, most, most * sides, 4 * rank * sides, make)
+
+    def sketched(self, target: Target, goal: Goal) -> Step:
+        rank, size = min(goal.rank or 0, *target.matrix), 4 * target.view.size
+        room = _BAND_BYTES + factor_room(rank + rank // 4 + 16, target.matrix)
+        self._lane_bytes, self._largest = max(self._lane_bytes, room), max(self._largest, size)
+        make = partial(self._sketch, target, goal)
+        return self._step(target, rank, rank * sum(target.matrix), size // 2, make)
+
+    def whole(self, target: Target) -> Step:
+        if self._dialect == "peft":
+            raise RefusalError(
+                f"peft's LoRA files cannot hold a whole difference, as {target.name} needs",
+                remedy="Write another dialect, such as --to comfy.",
+            )
+        if target.view.size > MAX_WHOLE:
+            raise RefusalError(
+                f"{target.name} is {list(target.view.shape)}: it cannot take factors, and is over "
+                f"the limit of {MAX_WHOLE:,} values for a whole difference",
+                remedy="Fuse the LoRAs into the model instead.",
+            )
+        size = target.view.size
+        self._lane_bytes = max(self._lane_bytes, 20 * size)
+        return self._step(target, None, size, 2 * size, partial(self._whole, target))
+
+    def measured(self, target: Target) -> Step:
+        """Left out, but counted as lost."""
+
+        def make(lane: Lane, _: Spill) -> Made:
+            total = self._streamed(target, lane, 0).total
+            return Made({}, None, total, total)
+
+        self._lane_bytes = max(self._lane_bytes, _BAND_BYTES)
+        return self._step(target, None, 0, 2 * target.view.size, make)
+
+    def _stack(self, target: Target, goal: Goal, lane: Lane, spill: Spill) -> Made:
+        parts = []
+        for applied in self._applied(target):
+            for overlap in find_overlaps(target.view, applied.patch.frame, self._stored) or ():
+                factors = applied.update(lane)
+                assert isinstance(factors, Factors)
+                if scale := factors.scale * applied.patch.strength:
+                    parts.append((replace(factors, scale=scale), overlap))
+        if not parts:
+            return Made({})
+        # An alpha carries the scale without touching a bit of the factors. peft's files have none.
+        scale = 1.0 if self._dialect == "peft" else abs(parts[0][0].scale)
+        joined = stacked(parts, target.matrix, scale)
+        rank = len(joined.down)
+        if goal == Goal():
+            squares = (joined.up.T @ joined.up) * (joined.down @ joined.down.T)
+            total = float(squares.sum(dtype=np.float64)) * scale**2
+            return Made(self._named(target, joined, lane, spill, exactly=True), rank, total)
+        spectrum = Spectrum(joined.up, joined.down)
+        total = float(spectrum.squares.sum())
+        return self._truncated(target, spectrum, goal, total, scale, lane, spill)
+
+    def _streamed(self, target: Target, lane: Lane, cache_bytes: int) -> Streamed:
+        patched, (height, width) = self._patched(target), target.matrix
+        if not target.takes_factors:  # stacked experts have very long rows
+            width = target.view.shape[-1] if target.view.shape else 1
+            height = target.view.size // width
+
+        def read(rows: slice) -> np.ndarray:
+            if self._cancel and self._cancel.is_set():
+                raise CancelledError
+            span = range(rows.start * width, rows.stop * width)
+            return patched.update(lane, target.view, span).reshape(-1, width)
+
+        return Streamed(lane, (height, width), read, cache_bytes)
+
+    def _sketch(self, target: Target, goal: Goal, lane: Lane, spill: Spill) -> Made:
+        matrix = self._streamed(target, lane, self._cache_bytes)
+        seed = zlib.crc32(f"{self._seed}:{target.name}".encode())
+        if spectrum := matrix.spectrum(goal, seed):
+            return self._truncated(target, spectrum, goal, matrix.total, 1.0, lane, spill)
+        return Made({})
+
+    def _truncated(
+        self,
+        target: Target,
+        spectrum: Spectrum,
+        goal: Goal,
+        total: float,
+        scale: float,
+        lane: Lane,
+        spill: Spill,
+    ) -> Made:
+        if not (rank := goal.rank_for(spectrum.squares, total)):
+            return Made({})
+        tensors = self._named(target, Factors(*spectrum.factors(lane, rank, scale)), lane, spill)
+        lost = total - float(spectrum.squares[:rank].sum())
+        return Made(tensors, rank, total * scale**2, lost * scale**2)
+
+    def _whole(self, target: Target, lane: Lane, spill: Spill) -> Made:
+        view = target.view.permute((1, 0)) if target.turned else target.view
+        values = self._patched(target).update(lane, view, range(view.size))
+        if not (total := sum_of_squares(values.reshape(1, -1))):
+            return Made({})
+        name = f"{target.layer}.{'diff_b' if target.is_bias else 'diff'}"
+        return Made({name: spill.put(lane, values.reshape(view.shape), exactly=True)}, None, total)
+
+    def _named(
+        self, target: Target, factors: Factors, lane: Lane, spill: Spill, *, exactly: bool = False
+    ) -> dict[str, Any]:
+        shape, rank = target.view.shape, len(factors.down)
+        up = factors.up.reshape(-1, rank, *(1,) * (len(shape) - 2))
+        down = factors.down.reshape(rank, *shape[1:])
+        if self._dialect != "peft":
+            arrays = {"lora_down.weight": down, "lora_up.weight": up}
+        elif target.is_table:
+            arrays = {"lora_embedding_A": up.T, "lora_embedding_B": down.T}
+        else:
+            arrays = {"lora_A.weight": down, "lora_B.weight": up}
+        tensors = {name: spill.put(lane, each, exactly=exactly) for name, each in arrays.items()}
+        if self._dialect != "peft":
+            tensors["alpha"] = spill.number(factors.scale * rank)
+        return {f"{target.layer}.{name}": each for name, each in tensors.items()}
+
+
+def peft_settings(
+    targets: Sequence[Target], dialect: str, ranks: Mapping[str, int]
+) -> dict[str, Settings]:
+    """Every scale is folded into the factors, so each alpha is its rank."""
+    by_folder: dict[str, list[Target]] = {}
+    for target in targets if dialect == "peft" else ():
+        if target.layer in ranks and not target.is_bias:
+            folder = "" if target.prefix == PEFT_PREFIX else target.prefix.removesuffix(".")
+            by_folder.setdefault(folder, []).append(target)
+    return {
+        folder: {
+            "peft_type": "LORA",
+            "target_modules": [target.module for target in own],
+            "fan_in_fan_out": any(target.turned for target in own),
+            **rank_settings({each.module: (ranks[each.layer], ranks[each.layer]) for each in own}),
+        }
+        for folder, own in by_folder.items()
+    }

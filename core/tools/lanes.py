@@ -1,0 +1,58 @@
+"""Running a tool's work on the CPU's lanes, within the memory budget."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterable
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from typing import TypedDict, TypeVar
+
+from threadpoolctl import threadpool_limits
+
+from ..engine.devices import Device, check_resources, cpu_device
+from ..engine.lane import Lane
+from ..engine.rounding import Tally
+from ..engine.workers import Monitor, Progress, Ring, Task, run_tasks
+from ..families import NATIVE, Component, Model
+from ..plan.planner import make_plan
+from ..plan.recipe import Recipe, Resources
+from ..storage import Checkpoint
+
+_Result = TypeVar("_Result")
+
+
+class Running(TypedDict, total=False):
+    progress: Callable[[Progress], object] | None
+    cancel: threading.Event | None
+
+
+def plain_model(checkpoint: Checkpoint) -> Model:
+    """Of no family, whatever its names suggest."""
+    rest = Component(checkpoint, "other", None, NATIVE, "", tuple(checkpoint.tensors))
+    return Model(checkpoint, (rest,))
+
+
+def cpu_lanes(resources: Resources, lane_bytes: int = 1) -> Device:
+    check_resources(resources)
+    idle = make_plan(Recipe(resources=resources), plain_model(Checkpoint(None, {})), [])
+    device = cpu_device(idle)
+    return replace(device, lanes=max(1, min(device.lanes, resources.memory // lane_bytes)))
+
+
+def map_on_lanes(
+    works: Iterable[tuple[int, Callable[[Lane], _Result]]], device: Device, monitor: Monitor
+) -> list[_Result]:
+    """The results, in order, of functions that each count for so many bytes of progress."""
+    results: dict[int, _Result] = {}
+
+    def run(index: int, work: Callable[[Lane], _Result], lane: Lane) -> list[tuple[str, Tally]]:
+        results[index] = work(lane)
+        return []
+
+    tasks = (Task(size, partial(run, index, work)) for index, (size, work) in enumerate(works))
+    # The lanes are the parallelism, and BLAS's results change with its thread count.
+    with threadpool_limits(1, "blas"), closing(Ring(device, monitor.ledger)) as ring:
+        run_tasks(tasks, ring, monitor)
+    return [results[index] for index in range(len(results))]

@@ -1,0 +1,5 @@
+import pytest
+
+
+def near(tensor, **tolerance):
+    return pytest.approx(float(tensor), **tolerance)
