@@ -9,8 +9,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
-from PySide6.QtCore import QObject, Qt, QtMsgType, Signal, qInstallMessageHandler
-from PySide6.QtWidgets import QWidget
+from PySide6.QtCore import QCoreApplication, QObject, Qt, QtMsgType, Signal, qInstallMessageHandler
 
 from .log import log, log_file
 
@@ -18,12 +17,11 @@ from .log import log, log_file
 class _Reporter(QObject):
     crashed = Signal(str, str)
 
-    def __init__(self, window: QWidget) -> None:
-        super().__init__(window)
-        self._window = window
+    def __init__(self) -> None:
+        super().__init__()
         self._seen: set[str] = set()
         self._is_showing = False
-        self.crashed.connect(self._show, Qt.ConnectionType.QueuedConnection)
+        self.crashed.connect(self.show, Qt.ConnectionType.QueuedConnection)
 
     def report(self, error: BaseException | None) -> None:
         """Any thread may call this. A fault that repeats, as in painting, is reported once."""
@@ -36,19 +34,19 @@ class _Reporter(QObject):
             print(crash, file=sys.stderr)
             self.crashed.emit("Something went wrong", crash)
 
-    def _show(self, heading: str, crash: str) -> None:
+    def show(self, heading: str, crash: str) -> None:
         from .dialogs import CrashDialog
 
         if not self._is_showing:
             self._is_showing = True
-            dialog = CrashDialog(self._window, heading, crash)
-            dialog.finished.connect(lambda: setattr(self, "_is_showing", False))
-            dialog.show()
+            CrashDialog(heading, crash).exec()
+            self._is_showing = False
 
 
 @contextmanager
-def reporting_crashes(window: QWidget) -> Iterator[None]:
-    reporter = _Reporter(window)
+def reporting_crashes() -> Iterator[None]:
+    """May be entered before the application exists. Dialogs wait for its event loop."""
+    reporter = _Reporter()
     hooks = sys.excepthook, threading.excepthook
     sys.excepthook = lambda _, error, __: reporter.report(error)
     threading.excepthook = lambda raised: reporter.report(raised.exc_value)
@@ -60,6 +58,11 @@ def reporting_crashes(window: QWidget) -> Iterator[None]:
                 reporter.crashed.emit("Tensorweld closed unexpectedly last time", earlier)
         try:
             yield
+        except Exception:
+            log.exception("The window did not start")
+            if QCoreApplication.instance():
+                reporter.show("Tensorweld could not start", traceback.format_exc())
+            raise
         finally:
             qInstallMessageHandler(None)
             sys.excepthook, threading.excepthook = hooks
@@ -81,5 +84,6 @@ def _recording_fatal_errors() -> Iterator[str]:
 
 
 def _log_qt_message(kind: QtMsgType, _: object, message: str) -> None:
+    print(message, file=sys.stderr)
     if kind not in (QtMsgType.QtDebugMsg, QtMsgType.QtInfoMsg):
         log.warning("Qt: %s", message)

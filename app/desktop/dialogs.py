@@ -31,7 +31,7 @@ class _Sheet(QDialog):
     """A heading, a sentence, a text to read and the buttons that help with a bug report."""
 
     def __init__(
-        self, parent: QWidget, heading: str, words: str, report: Callable[[], str]
+        self, parent: QWidget | None, heading: str, words: str, report: Callable[[], str]
     ) -> None:
         super().__init__(parent)
         self.setWindowTitle(TITLE)
@@ -106,13 +106,13 @@ class AboutBox(_Sheet):
 
 
 class CrashDialog(_Sheet):
-    def __init__(self, parent: QWidget, heading: str, crash: str) -> None:
+    def __init__(self, heading: str, crash: str) -> None:
         report = diagnostics(crash)
         words = (
-            "Your models are unchanged, and nothing has been sent anywhere. To report this, copy "
-            "the text below. Folders and your user name have been taken out of it."
+            "Nothing has been sent anywhere. To report this, copy the text below. "
+            "Folders and your user name have been taken out of it."
         )
-        super().__init__(parent, heading, words, lambda: report)
+        super().__init__(None, heading, words, lambda: report)
         self.text.setPlainText(report)
 
 

@@ -13,7 +13,7 @@ from .identity import NAME, RESOURCES
 
 BUNDLED = RESOURCES / "licences"
 """A bundle adds here the texts for what is no Python package, such as Qt and Python itself."""
-_LICENCE_FILE = re.compile(r"licen[cs]e|copying|notice", re.IGNORECASE)
+_LICENCE_FILE = re.compile(r"([^/]*\.dist-info/.*)?(licen[cs]e|copying|notice)", re.IGNORECASE)
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,7 +58,7 @@ def _component(package: Distribution) -> Component:
     paths = (
         Path(str(file.locate()))
         for file in package.files or ()
-        if file.parts[0].endswith(".dist-info") and _LICENCE_FILE.search(str(file))
+        if _LICENCE_FILE.match(file.as_posix())
     )
     files = tuple(path for path in paths if path.is_file())
     return Component(f"{package.name} {package.version}", names[0] if names else "", files)

@@ -1,0 +1,136 @@
+import subprocess
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+from PySide6.QtCore import QUrl
+from PySide6.QtGui import QFileOpenEvent
+from PySide6.QtNetwork import QLocalSocket
+from PySide6.QtWidgets import QWidget
+
+from tensorweld.app.desktop.instance import Instance, watch_file_events
+
+# The real launch, with `script` run every 50 ms once the window is there.
+_LAUNCH = """
+import os, sys, threading
+from pathlib import Path
+from PySide6.QtCore import QTimer
+from PySide6.QtWidgets import QApplication
+from tensorweld.app.desktop import launching, log
+log.user_log_path = lambda *_, **__: Path(sys.argv[1])
+attach = launching._attach
+def attach_and_drive(instance):
+    attach(instance)
+    shown = lambda kind: [w for w in QApplication.topLevelWidgets() if type(w).__name__ == kind]
+    state = globals() | {"shown": shown, "window": shown("MainWindow")[0], "ticks": 0}
+    def tick():
+        state["ticks"] += 1
+        exec(sys.argv[2], state)
+    timer = QTimer(state["window"], interval=50)
+    timer.timeout.connect(tick)
+    timer.start()
+launching._attach = attach_and_drive
+sys.exit(launching.launch([Path(name) for name in sys.argv[3:]]))
+"""
+_COPY_AND_QUIT = """
+for dialog in shown("CrashDialog"):
+    dialog.copy.click()
+    print(ascii(QApplication.clipboard().text()))
+    QApplication.exit()
+"""
+
+
+@pytest.fixture
+def launch(tmp_path):
+    started = []
+
+    def start(script, *files, **options):
+        command = [sys.executable, "-c", _LAUNCH, tmp_path / "log", script, *files]
+        started.append(subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **options))
+        return started[-1]
+
+    yield start
+    for process in started:
+        with process:
+            process.kill()
+
+
+def said(process):
+    return process.communicate(timeout=60)[0]
+
+
+@pytest.fixture
+def serving(qtbot):
+    with closing(Instance()) as instance:
+        assert not instance.hand_over([])
+        window, instance.arrived = QWidget(), []
+        qtbot.addWidget(window)
+        instance.serve(window, instance.arrived.append)
+        yield instance
+
+
+def test_launches_at_once_meet_in_one_window(launch, job):
+    script = (
+        "recipe = window.session.recipe\n"
+        "if recipe.model and recipe.loras:\n"
+        "    print(recipe.model, recipe.loras[0].path); window.close()"
+    )
+    processes = [launch(script, path.name, cwd=path.parent) for path in (job.model, job.lora)]
+    assert sorted(said(each).strip() for each in processes) == ["", f"{job.model} {job.lora}"]
+    assert [each.returncode for each in processes] == [0, 0]
+
+
+def test_names_arrive_as_they_were_given(launch, serving, qtbot, tmp_path):
+    names = ["模型 é.safetensors", 'a "b"\n.gguf', *(f"{n:0200}" for n in range(100))]
+    process = launch("", *names, cwd=tmp_path)
+    qtbot.waitUntil(lambda: process.poll() is not None, timeout=30_000)
+    assert serving.arrived == [[tmp_path / name for name in names]]
+
+
+@pytest.mark.parametrize("message", [b"\xff\n", b'"name"\n', b"[1]\n", b"[" * (5 << 20)], ids=len)
+def test_a_damaged_message_opens_nothing(serving, qtbot, message):
+    socket = QLocalSocket()
+    socket.connectToServer(serving.address)
+    with qtbot.waitSignal(socket.disconnected):
+        socket.write(message)
+    assert serving.arrived == []
+
+
+def test_a_window_that_hangs_does_not_stop_another_from_opening(serving):
+    with closing(Instance()) as second:
+        assert not second.hand_over([Path("a")], patience=0.2)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="a named pipe has no mode")
+def test_only_this_user_can_reach_the_socket(serving):
+    assert Path(serving.address).stat().st_mode & 0o077 == 0
+
+
+def test_files_from_the_finder_arrive(qapp, qtbot, tmp_path):
+    owner, arrived = QWidget(), []
+    qtbot.addWidget(owner)
+    watch_file_events(owner, arrived.append)
+    qapp.sendEvent(qapp, QFileOpenEvent(QUrl.fromLocalFile(tmp_path / "é.gguf")))
+    assert arrived == [[tmp_path / "é.gguf"]]
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        "open(sys.argv[1] + '/my model')",
+        "threading.Thread(target=open, args=[sys.argv[1] + '/my model']).start()",
+    ],
+)
+def test_an_uncaught_error_is_shown_and_copied_without_paths(launch, tmp_path, fault):
+    copied = said(launch(f"if ticks == 1: QTimer.singleShot(0, lambda: {fault})\n{_COPY_AND_QUIT}"))
+    assert "FileNotFoundError" in copied
+    assert tmp_path.name not in copied and "my model" not in copied
+    assert "my model" in (tmp_path / "log/tensorweld.log").read_text("utf-8")
+
+
+def test_a_hard_crash_is_reported_at_the_next_start_only(launch):
+    said(crashed := launch("os.abort()"))
+    assert crashed.returncode
+    assert "Fatal Python error" in said(launch(_COPY_AND_QUIT))
+    assert said(launch(f"{_COPY_AND_QUIT}\nif ticks == 3: window.close()")) == ""
