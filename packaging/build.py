@@ -54,7 +54,7 @@ def main() -> None:
 
     settings = {"BUNDLE_FLAVOUR": flavour, "BUNDLE_LICENCES": str(options.gnu_licences.absolute())}
     places = ("--distpath", work / "bundle", "--workpath", work / "analysis")
-    freeze = ("-m", "PyInstaller", "--noconfirm", "--log-level=WARN", *places)
+    freeze = ("-P", "-m", "PyInstaller", "--noconfirm", "--log-level=WARN", *places)
     run(python, *freeze, source / "packaging/tensorweld.spec", env=os.environ | settings)
     quick = ["--quick"] * options.quick
     run(python, source / "packaging/installers.py", work / "bundle", options.out, flavour, *quick)

@@ -7,7 +7,8 @@ from pathlib import Path
 
 UNUSED_MODULES = (
     *("tkinter", "setuptools", "pip", "sqlite3", "readline", "curses", "pydoc_data", "requests"),
-    *("numpy.f2py", "numba.cuda", "numba.tests", "numba.pycc", "numba.np.ufunc.tbbpool"),
+    *("numpy.f2py", "numba.cuda", "numba.tests", "numba.pycc"),
+    *("numba.np.ufunc.tbbpool", "numba.np.ufunc.omppool"),
     *("pyqtgraph.opengl", "pyqtgraph.examples", "pyqtgraph.jupyter", "PySide6.QtDBus"),
 )
 TORCH_COMPILER = (
@@ -26,7 +27,8 @@ _UNUSED_FILES = re.compile(
     | PySide6/(Qt/)?translations/ | PySide6/opengl32sw
     | PySide6/(Qt/)?plugins/(
           egldeviceintegrations | generic | networkinformation | tls | xcbglintegrations
-        | wayland-graphics-integration-\w+ | imageformats/(lib)?q(pdf|tga|tiff|wbmp|icns)
+        | wayland-graphics-integration-\w+/(?!libqt-plugin-wayland-egl)  # title bars need that one
+        | imageformats/(lib)?q(pdf|tga|tiff|wbmp|icns)
         | platforms/(lib)?q(eglfs|linuxfb|minimal|vkkhr|vnc|direct2d)
         | platformthemes/libqgtk3 | platforminputcontexts/(lib)?qtvirtualkeyboard
       )

@@ -19,6 +19,7 @@ if "LD_LIBRARY_PATH_ORIG" in os.environ:
 # numba ties a cached kernel to the executable, and Windows has two.
 caches = user_cache_path("tensorweld", appauthor=False)
 os.environ.setdefault("NUMBA_CACHE_DIR", str(caches / "kernels" / Path(sys.executable).stem))
+os.environ["NUMBA_CACHE_LOCATOR_CLASSES"] = "kernel_cache.Locator"
 os.environ.setdefault("TRITON_CACHE_DIR", str(caches / "triton"))
 
 if sys.argv[1:] == ["--check-bundle"]:

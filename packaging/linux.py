@@ -51,8 +51,10 @@ def _is_system(entry: Entry) -> bool:
 def _owners(libraries: Iterable[str]) -> list[str]:
     """The Debian packages that hold these libraries."""
     triplet = f"{os.uname().machine}-linux-gnu"
-    listed = output_of("dpkg-query", "--search", *(f"*/lib/{triplet}/{n}" for n in libraries))
-    return sorted(set(re.findall(r"(?m)^([\w.+-]+):", listed)))
+    search = ["dpkg-query", "--search", *(f"*/lib/{triplet}/{name}" for name in libraries)]
+    found = subprocess.run(search, capture_output=True, text=True)
+    require(not found.returncode, f"install the libraries that the bundle needs:\n{found.stderr}")
+    return sorted(set(re.findall(r"(?m)^([\w.+-]+):", found.stdout)))
 
 
 def strip(bundle: Path) -> None:

@@ -62,12 +62,14 @@ def check_bundle(program: Path) -> None:
         settings = os.environ | {"NUMBA_CACHE_DIR": str(kernels), "QT_QPA_PLATFORM": "offscreen"}
 
         def start(*arguments: object, **more: str) -> str:
-            return output_of(program, *arguments, cwd=folder, env=settings | more)
+            elsewhere = tempfile.mkdtemp(dir=folder)
+            return output_of(program, *arguments, cwd=elsewhere, env=settings | more)
 
         print(start("--check-bundle"))
         require("fuse" in start("--help"), "--help does not list the commands")
         start("fuse", job.model, "-l", f"{job.lora}:0.8", "-o", job.output)
         job.check_output(0.8)
+        require(any(kernels.rglob("*.nbc")), "no kernel was cached")
 
         pickled = job.model.with_suffix(".ckpt")
         torch.save({key: torch.from_numpy(value) for key, value in job.base.items()}, pickled)

@@ -18,7 +18,8 @@ package = identity.RESOURCES.parents[1]
 is_cuda = os.environ["BUNDLE_FLAVOUR"] == "cuda"
 left_out = [*contents.UNUSED_MODULES, *(() if is_cuda else contents.TORCH_COMPILER)]
 
-modules = contents.modules_in(package) + collect_submodules("rich._unicode_data")
+ours = contents.modules_in(package)
+modules = [*ours, "kernel_cache", "numba._devicearray", *collect_submodules("rich._unicode_data")]
 data = [
     (str(path), str(path.parent.relative_to(package.parent)))
     for path in package.rglob("*")
@@ -39,7 +40,7 @@ found = Analysis(
     hiddenimports=modules,
     excludes=left_out,
     # Triton reads a kernel's source, and numba caches a kernel only if its file exists.
-    module_collection_mode={"tensorweld": "pyz+py"},
+    module_collection_mode={"tensorweld": "pyz+py"} | {n: "py" for n in ours if "triton" in n},
 )
 files = [each for each in found.binaries + found.datas if contents.is_wanted(each[0])]
 
