@@ -42,7 +42,8 @@ def read_toml(path: Path, limit: int = 1 << 20) -> dict[str, Any]:
     try:
         return tomllib.loads(read_text(path, limit))
     except (ValueError, RecursionError) as error:
-        remedy = "Write a path with / between its folders." if "\\" in str(error) else ""
+        is_escape = "\\" in str(error) or "hex" in str(error)
+        remedy = "Write a path with / between its folders." if is_escape else ""
         raise RefusalError(f"cannot read it as TOML: {error}", file=path, remedy=remedy) from None
 
 

@@ -16,7 +16,7 @@ from ..plan.plan import Plan
 from .statistics import Statistics
 from .working import Cancel, check_in, cpu_lane, spread
 
-QUANTITIES = ("before", "update", "after", "error")
+QUANTITIES: tuple[str, ...] = ("before", "update", "after", "error")
 _MOST_TILES = 12
 _LONGEST_ROW = 1 << 18
 

@@ -18,6 +18,8 @@ MIX_SUFFIXES = (".json", ".png", ".txt")
 MAX_TEXT = 32_000_000
 # "prompt" is the graph that really ran, with every switch and subgraph resolved.
 _IN_IMAGES = ("prompt", "workflow", "parameters")
+# A prompt may start with a brace too, as in {red|blue}. Chat programs put a fence round JSON.
+_JSON_START = re.compile(r'\ufeff?\s*+(?:```\w*\s*+)?(?=\{\s*")')
 
 
 def parse_mixes(text: str) -> tuple[Mix, ...]:
@@ -27,9 +29,8 @@ def parse_mixes(text: str) -> tuple[Mix, ...]:
     """
     if len(text) > MAX_TEXT:
         raise RefusalError(f"the text is over the limit of {MAX_TEXT:,} characters")
-    # A prompt may start with a brace too, as in {red|blue}.
-    if re.match(r'\ufeff?\s*\{\s*"', text):
-        mixes = _from_json(text.removeprefix("\ufeff"))
+    if start := _JSON_START.match(text):
+        mixes = _from_json(text[start.end() :].rstrip().removesuffix("```"))
         problem = "no LoRA loader that is turned on leads to a sampler in this workflow"
     else:
         mixes, problem = [prompt_mix(text)], "the text has no tag such as <lora:name:0.8>"

@@ -34,7 +34,7 @@ def list_rules(
         )
     places = zip(forms[len(numbers)], numbers, strict=True)
     given = {selector: number for selectors, number in places for selector in selectors}
-    return list((dict.fromkeys(blocks, 0.0) | given).items())
+    return [*given.items(), *((block, 0.0) for block in blocks if block not in given)]
 
 
 def _forms(family: str | None, blocks: Sequence[str]) -> list[Places]:

@@ -164,7 +164,7 @@ class Blocks:
     def _find_bands(self, selector: str) -> tuple[str, ...] | None:
         if selector == ALL:
             return (*self.names, *_GROUPS[OUTSIDE])
-        if selector == self._main.role:
+        if selector == self._main.role or (selector == TEXT and self._main.is_text_encoder):
             return self._find_bands(ALL)
         if selector in _GROUPS:
             return _GROUPS[selector]

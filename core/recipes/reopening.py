@@ -1,0 +1,170 @@
+"""Opening a recipe, finding its inputs and noticing those that have changed."""
+
+from __future__ import annotations
+
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import chain
+from os.path import realpath
+from pathlib import Path
+from typing import Literal
+
+from ..errors import RefusalError, naming_file
+from ..plan.document import to_recipe
+from ..plan.embedded import embedded_document
+from ..plan.planner import check_options
+from ..plan.recipe import Recipe
+from ..storage import Checkpoint, open_checkpoint
+from . import files
+
+
+@dataclass(frozen=True, slots=True)
+class InputProblem:
+    """`path` stands for the input in the recipe. If it is "missing", nothing is there."""
+
+    state: Literal["missing", "changed"]
+    path: Path
+    fingerprint: str | None
+
+    def __str__(self) -> str:
+        if self.state == "missing":
+            return f"{self.path.name} was not found."
+        return f"{self.path} is not the file that the recipe was made with."
+
+
+@dataclass(frozen=True, slots=True)
+class Reopened:
+    """The recipe of a fused file has no output, and `made_with` names the program that ran it."""
+
+    recipe: Recipe
+    problems: tuple[InputProblem, ...]
+    made_with: str | None = None
+
+    def with_input(self, problem: InputProblem, path: Path) -> Reopened:
+        """With the file that the person chose. It remains a problem if it is a different one."""
+
+        def swapped(old: Path) -> Path:
+            return path if old == problem.path else old
+
+        recipe, aoa = self.recipe, self.recipe.aoa
+        recipe = replace(
+            recipe,
+            model=recipe.model and swapped(recipe.model),
+            loras=tuple(replace(entry, path=swapped(entry.path)) for entry in recipe.loras),
+            aoa=aoa and replace(aoa, like=aoa.like and swapped(aoa.like)),
+        )
+        problems = (_problem(path, p.fingerprint) if p == problem else p for p in self.problems)
+        return replace(self, recipe=recipe, problems=tuple(filter(None, problems)))
+
+    def check(self, *, allow_changed: bool = False) -> None:
+        """Refuses if an input that the job would read is missing or has changed."""
+        loras = tuple(entry for entry in self.recipe.loras if entry.enabled)
+        needed = files.input_paths(replace(self.recipe, loras=loras))
+        remedies = {
+            "missing": "Put it beside the recipe, or name its folder with --search.",
+            "changed": "Use --allow-changed to go on with it.",
+        }
+        problems = [
+            each
+            for each in self.problems
+            if each.path in needed and not (allow_changed and each.state == "changed")
+        ]
+        if problems:
+            remedy = " ".join(dict.fromkeys(remedies[each.state] for each in problems))
+            raise RefusalError("\n".join(map(str, problems)), remedy=remedy)
+
+
+def open_recipe(path: Path, library: Iterable[Path] = ()) -> Reopened:
+    """Open a TOML recipe, or the recipe inside an output: a file or a folder.
+
+    An input is looked for where the recipe says, then by name beside `path`, in the current folder
+    and among the `library`'s files, which are listed only if need be. The first with the recorded
+    fingerprint wins, or else the first of that name.
+    """
+    with naming_file(path):
+        if path.suffix.lower() == files.SUFFIX:
+            document, home, own = files.read_file(path), path.parent, set()
+        else:
+            checkpoint = open_checkpoint(path)
+            if (document := embedded_document(checkpoint)) is None:
+                raise RefusalError(
+                    "it holds no recipe", remedy="Only a file that Tensorweld wrote has one."
+                )
+            whole = _whole_output(checkpoint, path)
+            home, own = whole.parent, {realpath(path), realpath(whole)}
+        finder = _Finder((home, Path.cwd()), library, own)
+        inputs = {(each.path, each.fingerprint) for each in document.inputs}
+        problems: dict[InputProblem | None, None] = {}
+
+        def located(text: str, fingerprint: str | None) -> Path:
+            stated = home / text if own else files.located(text, home)
+            if (text, fingerprint) not in inputs:
+                return stated
+            found = finder.find(stated, fingerprint)
+            problems[_problem(found, fingerprint)] = None
+            return found
+
+        recipe = to_recipe(document, located)
+        check_options(recipe)
+    return Reopened(recipe, tuple(filter(None, problems)), document.made_with)
+
+
+def output_after(path: Path) -> Path | None:
+    """Where repeating a fused model writes, unless told: beside it. None for a recipe file."""
+    if path.suffix.lower() == files.SUFFIX:
+        return None
+    whole = _whole_output(open_checkpoint(path), path)
+    if whole.is_dir():
+        return whole.with_name(f"{whole.name}-again")
+    return whole.with_stem(f"{whole.stem}-again")
+
+
+def _whole_output(checkpoint: Checkpoint, path: Path) -> Path:
+    """The file or folder that the job wrote, of which `path` may be a part."""
+    whole = Path(os.path.abspath(checkpoint.path or path))  # noqa: PTH100 (links are not followed)
+    is_part = whole.is_file() and (checkpoint.side_files or len(checkpoint.files) > 1)
+    return whole.parent if is_part else whole
+
+
+def _problem(path: Path, fingerprint: str | None) -> InputProblem | None:
+    if not _exists(path):
+        return InputProblem("missing", path, fingerprint)
+    if fingerprint and files.fingerprint_at(path) != fingerprint:
+        return InputProblem("changed", path, fingerprint)
+    return None
+
+
+def _exists(path: Path) -> bool:
+    return os.path.exists(path)  # noqa: PTH110 (Path.exists raises on a name that is too long)
+
+
+class _Finder:
+    """`own` is the fused file itself, which may have been given its model's name."""
+
+    def __init__(self, folders: Sequence[Path], library: Iterable[Path], own: set[str]) -> None:
+        self._folders, self._library, self._own = folders, library, own
+
+    def find(self, stated: Path, fingerprint: str | None) -> Path:
+        first = None
+        nearby = (folder / stated.name for folder in self._folders)
+        for path in chain([stated], nearby, self._in_library(stated.name)):
+            if _exists(path) and realpath(path) not in self._own:
+                if fingerprint is None or files.fingerprint_at(path) == fingerprint:
+                    return path
+                first = first or path
+        if first is None and realpath(stated) in self._own:
+            return stated.parent / "missing" / stated.name
+        return first or stated
+
+    def _in_library(self, name: str) -> Iterator[Path]:
+        yield from self._by_name[name.casefold()]
+
+    @cached_property
+    def _by_name(self) -> dict[str, list[Path]]:
+        found = defaultdict(list)
+        for path in self._library:
+            found[path.name.casefold()].append(path)
+        return found
