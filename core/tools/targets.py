@@ -95,7 +95,10 @@ def _targets(
     for name, view in component.checked_view(layout).items():
         if not keys.isdisjoint(view.sources):
             turned = len(view.shape) == 2 and component.is_transposed(view.sources[0])
-            yield Target(prefix, name, view.permute((1, 0)) if turned else view, turned)
+            # kohya has no name for other parameters, and ComfyUI finds them under its own.
+            is_other = prefix == "lora_unet_" and not name.endswith((".weight", ".bias"))
+            own = "diffusion_model." if is_other else prefix
+            yield Target(own, name, view.permute((1, 0)) if turned else view, turned)
 
 
 def _layout(component: Component, dialect: str) -> str:
