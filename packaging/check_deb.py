@@ -21,7 +21,7 @@ from pathlib import Path
 from smoke import Job
 from tools import output_of, require, run
 
-_USER, _HOME = "tester", "/home/tester"
+_USER, _HOME, _RUNTIME = "tester", "/home/tester", "/run/tester"
 _ENTRY = "/usr/share/applications/tensorweld.desktop"
 _APT = ("env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-qqy", "--no-install-recommends")
 _WINDOW_SECONDS = 1.5
@@ -45,6 +45,7 @@ class Debian:
             f"HOME={_HOME}",
             "PATH=/usr/bin",
             "LANG=C.UTF-8",
+            f"XDG_RUNTIME_DIR={_RUNTIME}",
             f"DISPLAY={os.environ['DISPLAY']}",
         )
         words = (
@@ -66,7 +67,7 @@ class Debian:
         run(*self.user_command("gio", *command))
 
     def is_running(self) -> bool:
-        return any(self.root.glob("tmp/runtime-*/tensorweld-*.lock"))
+        return any((self.root / _RUNTIME[1:]).glob("tensorweld-*.lock"))
 
 
 def wait_for(condition: Callable[[], object], what: str, seconds: float = 90) -> None:
@@ -146,6 +147,7 @@ def seconds_to_window(debian: Debian) -> float:
 def check_package(deb: Path, debian: Debian) -> None:
     package = output_of("dpkg-deb", "--field", deb, "Package")
     debian.as_root("useradd", "--create-home", _USER)
+    debian.as_root("install", "-d", "-m700", "-o", _USER, _RUNTIME)
     debian.as_root(*_APT, "update")
     shutil.copy(deb, debian.root / "tmp/app.deb")
     debian.as_root(*_APT, "install", "/tmp/app.deb")

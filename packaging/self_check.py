@@ -1,5 +1,6 @@
 """`tensorweld --check-bundle`: load what is otherwise loaded only on first use."""
 
+import os
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -21,7 +22,7 @@ def main() -> None:
     names = [
         n for n in modules_in(Path(core.__file__).parents[1]) if has_triton or "triton" not in n
     ]
-    for name in names:
+    for name in (*names, f"shellingham.{os.name}"):
         import_module(name)
     window = MainWindow()
     window.show()

@@ -19,7 +19,9 @@ is_cuda = os.environ["BUNDLE_FLAVOUR"] == "cuda"
 left_out = [*contents.UNUSED_MODULES, *(() if is_cuda else contents.TORCH_COMPILER)]
 
 ours = contents.modules_in(package)
-modules = [*ours, "kernel_cache", "numba._devicearray", *collect_submodules("rich._unicode_data")]
+modules = [*ours, "kernel_cache", "numba._devicearray"]
+for loaded_by_name in ("rich._unicode_data", "shellingham"):
+    modules += collect_submodules(loaded_by_name)
 data = [
     (str(path), str(path.parent.relative_to(package.parent)))
     for path in package.rglob("*")

@@ -55,6 +55,8 @@ def _without_paths(line: str) -> str:
     path, ours = frame[2].replace("\\", "/"), f"{Path(__file__).parents[2].as_posix()}/"
     if path.startswith(ours):
         module = f"{NAME}/{path.removeprefix(ours)}"
+    elif re.fullmatch(r"\w[\w/]*\.py", path):  # as in a bundle
+        module = path
     else:
         module = found[1] if (found := _CODE.fullmatch(path)) else path.rpartition("/")[2]
     return frame[1] + module + frame[3]

@@ -8,10 +8,10 @@ def describe_devices() -> str:
     from ...core.engine.devices import available_devices
     from ...core.engine.gpu_advice import gpu_advice
 
-    found = [f"{title} ({name})" for name, title in available_devices() if name != "auto"]
-    lines = [f"Devices: {', '.join(found)}."]
+    found = {name: title for name, title in available_devices() if name != "auto"}
+    lines = [f"Devices: {', '.join(found.values())}."]
     if advice := gpu_advice():
         lines.append(advice)
-    elif any("(cuda" in each for each in found):
+    elif "cuda:0" in found:
         lines.append("Automatic uses the GPU only for jobs that it would finish sooner.")
     return "\n".join(lines)

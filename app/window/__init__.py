@@ -7,7 +7,7 @@ from pathlib import Path
 
 
 def run(files: Sequence[Path]) -> int:
-    """Open the window with these files, and give the exit status when it closes."""
-    from .application import run_application
+    """Open the window with these files, or give them to the one that is open. Gives the status."""
+    from ..desktop.launching import launch
 
-    return run_application(files)
+    return launch(files)

@@ -33,6 +33,7 @@ def test_paths_go_and_the_rest_stays(path, template):
     [
         (diagnostics.__file__, "tensorweld/app/desktop/diagnostics.py"),
         (r"C:\Users\Zoe K\env\Lib\site-packages\torch\serialization.py", "torch/serialization.py"),
+        ("typer/core.py", "typer/core.py"),
         ("/home/zoe/bin/run.py", "run.py"),
     ],
 )

@@ -18,6 +18,7 @@ from pathlib import Path
 from PySide6.QtCore import QTimer
 from PySide6.QtWidgets import QApplication
 from tensorweld.app.desktop import launching, log
+from tensorweld.app.window import run
 log.user_log_path = lambda *_, **__: Path(sys.argv[1])
 attach = launching._attach
 def attach_and_drive(instance):
@@ -31,7 +32,7 @@ def attach_and_drive(instance):
     timer.timeout.connect(tick)
     timer.start()
 launching._attach = attach_and_drive
-sys.exit(launching.launch([Path(name) for name in sys.argv[3:]]))
+sys.exit(run([Path(name) for name in sys.argv[3:]]))
 """
 _COPY_AND_QUIT = """
 for dialog in shown("CrashDialog"):
