@@ -26,6 +26,7 @@ class Grid(NamedTuple):
         from .cpu import floats, levels
 
         if self.dtype is DType.I8:
+            assert self.steps is not None
             arrays = (base.array, update, self.steps, self.bounds, out.view(np.int8))
             return Tally(
                 *levels.round_to_levels(*arrays, each.gain, each.dither, counter, each.every)
@@ -71,4 +72,14 @@ def round_on_host(
 ) -> Tally:
     if update is None:
         return grid.round(base, NO_UPDATE, out, Pass(), counter)
-    return round_tile(lambda each: grid.round(base, update, out, each, counter), out.size, rounding)
+
+    def kernel(each: Pass) -> Tally:
+        return grid.round(base, update, out, each, counter)
+
+    tally = round_tile(kernel, out.size, rounding)
+    if rounding != "best":
+        return tally
+    from .shaping import shape_error
+
+    shaped = shape_error(lane, base, update, grid, out, row, tally)
+    return shaped or round_tile(kernel, out.size, rounding)

@@ -37,7 +37,7 @@ _RESHAPED_ARCHITECTURES = ("sd1", "sdxl")
 _SHORT_BLOCKS = {"q4_k": "q5_0", "q5_k": "q5_1", "q6_k": "q8_0"}
 # With no measured input scales, fp8 matrix products would clip large activations.
 _COMFY_LAYER = {"format": "float8_e4m3fn", "full_precision_matrix_mult": True}
-_SCALES = ("input_scale", "scale_input", "k_scale", "v_scale", "activation_scale")
+_SCALES = (".input_scale", ".scale_input", ".k_scale", ".v_scale", ".activation_scale")
 
 
 class Cast(NamedTuple):

@@ -63,9 +63,9 @@ def for_gguf(recipe: Recipe, model: Model) -> Recipe:
             )
     elif source is None and main.role not in ("denoiser", "other"):
         raise RefusalError(
-            f"a GGUF of {main.title} needs a tokenizer and settings that llama.cpp's converter writes",
+            f"a GGUF of {main.title} needs the tokenizer that llama.cpp's converter writes",
             file=model.checkpoint.path,
-            remedy="Convert it with convert_hf_to_gguf.py, then fuse into that file or quantise it.",
+            remedy="Convert it with convert_hf_to_gguf.py, then fuse into that file.",
         )
     elif source is None and main.layout == DIFFUSERS and not (recipe.layout or recipe.aoa):
         return replace(recipe, layout=NATIVE)
@@ -116,7 +116,7 @@ def lay_out_gguf(
         old = source.entries.get(name)
         if is_language and old and old.shape != mosaic.shape:
             raise RefusalError(
-                f"{key} would grow to {list(mosaic.shape)}, which the GGUF's vocabulary does not fit",
+                f"{key} would grow to {list(mosaic.shape)}, past the GGUF's vocabulary",
                 remedy="Fuse into the model's Hugging Face folder, and convert that.",
             )
         if old and (heads := llama_names.interleaved_heads(source, name)):

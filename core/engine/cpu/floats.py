@@ -55,6 +55,13 @@ def _power_of_two(exponent: Any) -> Any:
     return reinterpret(i32((exponent + 127) << 23))
 
 
+@njit(cache=True)
+def reach_of(grid: Any) -> Any:
+    """Half a step past the largest value. Anything beyond counts as clipped."""
+    top = f32(grid[2])
+    return top + reinterpret(i32(reinterpret(top) & 0x7F800000)) * _power_of_two(-grid[0] - 1)
+
+
 @njit(fastmath=_SUMS)
 def add_product(total: Any, left: Any, right: Any) -> Any:
     return total + left * right
@@ -146,7 +153,7 @@ def add_and_round(
     lowest = i32((min_exponent + 127) << 23)
     half_steps, step_share = _power_of_two(mantissa - 1), _power_of_two(-mantissa)
     top = f32(largest)
-    reach = top + reinterpret(i32(reinterpret(top) & 0x7F800000)) * step_share * f32(0.5)
+    reach = reach_of(grid)
     infinity_code = i32(largest_code + has_infinity)
     push = f32(gain - 1) * half_steps
     nothing = np.zeros(CHUNK, np.float32)

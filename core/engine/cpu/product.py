@@ -14,7 +14,7 @@ from numba import njit, types
 from numba.core import cgutils, config
 from numba.extending import intrinsic
 
-_FEATURES = config.CPU_FEATURES or binding.get_host_cpu_features().flatten()
+_FEATURES = config.CPU_FEATURES or binding.get_host_cpu_features().flatten()  # pyright: ignore[reportAttributeAccessIssue]
 # Six rows of accumulators and one of the down factor must fit the vector registers.
 PANEL = 64 if "+avx512f" in _FEATURES else 16
 _ROWS = 6

@@ -112,11 +112,13 @@ class _SixBitScales(Layout):
         return _half(blocks, 0) * multiples[:, 0], -_half(blocks, 2) * multiples[:, 1]
 
     def _put_grid(self, blocks: np.ndarray, steps: np.ndarray, offsets: np.ndarray) -> None:
-        both = []
-        for start, wanted in ((0, steps), (2, -offsets)):
-            unit = _put_half(blocks, start, wanted.max(1, keepdims=True) / 63, away=True)
-            both.append(_multiples(wanted, unit, 0, 63).astype(np.uint8))
-        early, late = np.split(np.stack(both, 1), 2, 2)
+        unit = _put_half(blocks, 0, steps.max(1, keepdims=True) / 63, away=True)
+        step_counts = _multiples(steps, unit, 0, 63)
+        # The offset moves so that rounding the step leaves the middle level where it was.
+        depths = np.maximum((step_counts * unit - steps) * (self.bounds[1] / 2) - offsets, 0)
+        unit = _put_half(blocks, 2, depths.max(1, keepdims=True) / 63, away=True)
+        both = np.stack([step_counts, _multiples(depths, unit, 0, 63)], 1).astype(np.uint8)
+        early, late = np.split(both, 2, 2)
         blocks[:, 4:12] = (early | late >> 4 << 6).reshape(-1, 8)
         blocks[:, 12:16] = late[:, 0] & 15 | late[:, 1] << 4
 
@@ -154,7 +156,7 @@ def _multiples(wanted: np.ndarray, unit: np.ndarray, low: int, high: int) -> np.
 
 
 _FEW = [0, -0.5, 0.5, 1]
-_MANY = [0, -0.9, -0.6, -0.3, 0.3, 0.6, 0.9]
+_MANY = [0, -1, -0.75, -0.5, -0.25, 0.25, 0.5, 0.75, 1]
 LAYOUTS = {
     "q8_0": _Bytes(),
     "q4_0": Layout(32, 32, _NO_OFFSET, [_Plane(2, 4, 16)], _FEW),

@@ -12,6 +12,7 @@ from ...storage import QuantisedTensor
 from ...storage.codecs import ScaledCodec
 from ...storage.codecs.scaled import SCALE, ZERO
 from ..arrays import Array
+from ..cpu.floats import reach_of
 from ..gather import Sources, gather
 from ..lane import Codes, Lane
 from ..values import boxed
@@ -45,8 +46,7 @@ def choose_scales(lane: Lane, exact: Exact, codec: ScaledCodec, reach: np.ndarra
         new = (below + above) / (high - low) if is_offset else largest / high
     else:
         grid = GRIDS[codec.codes]
-        half_step = 2.0 ** (np.floor(np.log2(grid.largest)) - grid.mantissa_bits - 1)
-        excess = largest / abs(unit) / (grid.largest + half_step) * (1 + 1e-6)
+        excess = largest / abs(unit) / reach_of(tuple(grid)) * (1 + 1e-6)
         # A power of two moves every code along the same grid, and so loses nothing.
         growth = np.exp2(np.ceil(np.log2(np.fmax(excess, 1)))).astype(np.float32)
         old = old / growth if codec.naming.divides else old * growth

@@ -128,7 +128,6 @@ def test_k_encoders_are_within_5_percent_of_llama_cpp(tmp_path, label):
         errors = [
             (values_of(each[name]) - values_of(exact[name])).norm() for each in (ours, theirs)
         ]
-        print(label, name, errors[0] / errors[1])
         assert errors[0] <= 1.05 * errors[1]
 
 
