@@ -4,26 +4,42 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import TypedDict, Unpack
 
+from .adapters import open_adapter
 from .aoa import collector_paused
 from .engine.executor import execute, rehearse
 from .engine.report import Report
 from .engine.workers import Progress
+from .errors import RefusalError, naming_file
 from .families import open_model
 from .plan.mapping import read_program
 from .plan.plan import Plan
 from .plan.planner import LoraSource, open_stack, plan_recipe
-from .plan.recipe import DEFAULT_MEMORY, AoaSource, Recipe, Resources, Sharding
+from .plan.recipe import AoaSource, Recipe, Resources, Sharding
 from .units import as_size
 
 Location = str | PathLike[str]
 
 
-class WriteOptions(TypedDict, total=False):
+class RunOptions(TypedDict, total=False):
     """Sizes are bytes, or text such as "256MB". docs/library.md describes each option."""
+
+    device: str
+    memory: int | str
+    vram: int | str | None
+    threads: int | None
+    force: bool
+    dry_run: bool
+    progress: Callable[[Progress], object] | None
+    cancel: threading.Event | None
+
+
+class WriteOptions(RunOptions, total=False):
+    """`metadata` sets entries, and removes those that are None."""
 
     dtype: str
     keep_wide: Sequence[str]
@@ -34,14 +50,7 @@ class WriteOptions(TypedDict, total=False):
     max_shard_size: int | str | None
     shards: int | None
     shard_axes: Mapping[str, int | None]
-    device: str
-    memory: int | str
-    vram: int | str | None
-    threads: int | None
-    force: bool
-    dry_run: bool
-    progress: Callable[[Progress], object] | None
-    cancel: threading.Event | None
+    metadata: Mapping[str, str | None]
 
 
 def fuse(
@@ -55,10 +64,7 @@ def fuse(
 ) -> Report:
     """Write `model` with the LoRAs baked in. Raises `RefusalError` if it cannot be done right."""
     skips = {"skip_absent": skip_absent, "skip_unmatched": skip_unmatched}
-    plan = plan_job(model, loras, output, options, **skips)
-    if options.get("dry_run"):
-        return rehearse(plan)
-    return execute(plan, progress=options.get("progress"), cancel=options.get("cancel"))
+    return _carry_out(plan_job(model, loras, output, options, **skips), options)
 
 
 def convert(model: Location, output: Location, **options: Unpack[WriteOptions]) -> Report:
@@ -80,6 +86,52 @@ def remap(
     return fuse(model, [], output, **options)
 
 
+def run(
+    recipe: Location,
+    output: Location | None = None,
+    *,
+    search: Iterable[Location] = (),
+    allow_changed: bool = False,
+    **options: Unpack[RunOptions],
+) -> Report:
+    """Repeat the job in a TOML recipe or inside an earlier output.
+
+    Inputs are also looked for under the `search` folders. One that has changed is refused.
+    """
+    return _carry_out(plan_again(recipe, output, options, search, allow_changed), options)
+
+
+def plan_again(
+    source: Location,
+    output: Location | None,
+    options: RunOptions,
+    search: Iterable[Location] = (),
+    allow_changed: bool = False,
+) -> Plan:
+    from .library import Library, saved_folders
+    from .recipes import open_recipe, output_after
+
+    _check_names(options, RunOptions)
+    if isinstance(search, str | PathLike):
+        raise TypeError("folders are given as a list: search=[folder, ...]")
+    source = Path(source)
+    opened = open_recipe(source, Library([*map(Path, search), *saved_folders()]).paths())
+    with naming_file(source):
+        opened.check(allow_changed=allow_changed)
+        recipe, model = opened.recipe, opened.recipe.model
+        if model is None:
+            raise RefusalError("the recipe names no model", remedy="Add a [model] with its path.")
+    recipe = replace(
+        recipe,
+        output=Path(output) if output else recipe.output or output_after(source),
+        force=options.get("force", False),
+        resources=_resources(options, recipe.resources),
+    )
+    with collector_paused():
+        stack = [(entry, open_adapter(entry.path)) for entry in recipe.loras if entry.enabled]
+        return plan_recipe(recipe, open_model(model), stack)
+
+
 def plan_job(
     model: Location,
     loras: Iterable[LoraSource],
@@ -92,9 +144,19 @@ def plan_job(
         return plan_recipe(recipe, open_model(model), open_stack(loras, **skips))
 
 
-def _recipe(model: Location, output: Location, options: WriteOptions) -> Recipe:
-    if unknown := options.keys() - WriteOptions.__annotations__.keys():
+def _carry_out(plan: Plan, options: RunOptions) -> Report:
+    if options.get("dry_run"):
+        return rehearse(plan)
+    return execute(plan, progress=options.get("progress"), cancel=options.get("cancel"))
+
+
+def _check_names(options: RunOptions, known: type) -> None:
+    if unknown := options.keys() - known.__annotations__.keys():
         raise TypeError(f"unexpected option {min(unknown)!r}")
+
+
+def _recipe(model: Location, output: Location, options: WriteOptions) -> Recipe:
+    _check_names(options, WriteOptions)
     aoa, shards, axes = options.get("aoa"), options.get("shards"), options.get("shard_axes", {})
     return Recipe(
         model=Path(model),
@@ -108,10 +170,15 @@ def _recipe(model: Location, output: Location, options: WriteOptions) -> Recipe:
         max_shard_size=as_size(options.get("max_shard_size")),
         sharding=Sharding(shards or 0, tuple(axes.items())) if shards is not None or axes else None,
         force=options.get("force", False),
-        resources=Resources(
-            device=options.get("device", "auto"),
-            memory=as_size(options.get("memory")) or DEFAULT_MEMORY,
-            vram=as_size(options.get("vram")),
-            threads=options.get("threads"),
-        ),
+        resources=_resources(options, Resources()),
+        metadata=dict(options.get("metadata", {})),
+    )
+
+
+def _resources(options: RunOptions, otherwise: Resources) -> Resources:
+    return Resources(
+        device=options.get("device", otherwise.device),
+        memory=as_size(options.get("memory")) or otherwise.memory,
+        vram=as_size(options.get("vram", otherwise.vram)),
+        threads=options.get("threads", otherwise.threads),
     )

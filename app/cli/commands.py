@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option, Typer
 
-from .options import Writing, parse_lora, with_writing_options
+from .options import Running, Writing, parse_lora, with_writing_options
 from .terminal import say
 
 cli = Typer(
@@ -56,7 +56,8 @@ def fuse(
             "--lora",
             "-l",
             metavar="LORA[:STRENGTH]",
-            help="A file or PEFT folder. Repeatable. :text=0.5 sets the text encoders apart.",
+            help="A file or PEFT folder. Repeatable. :text=0.5 sets the text encoders apart, and "
+            ":blocks=WEIGHTS takes a preset, a list or rules such as all=0,double_blocks.3-7=1.",
         ),
     ],
     skip_absent: Annotated[
@@ -107,6 +108,31 @@ def remap(
     options = writing.library_options()
     options["aoa"] = read_program(aoa, reverse=reverse, like=like)
     run_plan(plan_job(model, [], writing.output, options), writing)
+
+
+@cli.command()
+@with_writing_options
+def run(
+    running: Running,
+    recipe: Annotated[
+        Path, Argument(metavar="RECIPE", help="A .toml recipe, or a model that Tensorweld wrote.")
+    ],
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="In place of the recipe's own output.")
+    ] = None,
+    search: Annotated[
+        list[Path] | None, Option(metavar="FOLDER", help="Look for inputs here too. Repeatable.")
+    ] = None,
+    allow_changed: Annotated[
+        bool, Option("--allow-changed", help="Go on if an input is not the one recorded.")
+    ] = False,
+) -> None:
+    """Repeat a job from its recipe."""
+    from ...core.api import plan_again
+    from .running import run_plan
+
+    plan = plan_again(recipe, output, running.run_options(), search or (), allow_changed)
+    run_plan(plan, running)
 
 
 @cli.command()

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import inspect
+import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -13,7 +15,10 @@ from typer import Option
 from ...core.errors import RefusalError
 
 if TYPE_CHECKING:
-    from ...core.api import WriteOptions
+    from ...core.api import RunOptions, WriteOptions
+    from ...core.plan.planner import LoraSource
+
+_BLOCKS = re.compile(r":(?:blocks|lbw)=([^:]*)", re.IGNORECASE)
 
 
 def _option(help_text: str, *names: str, metavar: str | None = None, panel: str = "Output") -> Any:
@@ -22,8 +27,48 @@ def _option(help_text: str, *names: str, metavar: str | None = None, panel: str 
     )
 
 
-@dataclass(frozen=True, slots=True)
-class Writing:
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Running:
+    """The options that never change what is written."""
+
+    force: Annotated[bool, _option("Replace an earlier output.", "--force")] = False
+    device: Annotated[
+        str | None,
+        _option("auto (default), cpu, cuda, cuda:N or mps.", metavar="NAME", panel="Running"),
+    ] = None
+    memory: Annotated[
+        str | None, _option("Budget for host buffers (600MB).", metavar="SIZE", panel="Running")
+    ] = None
+    vram: Annotated[
+        str | None, _option("Budget for GPU buffers.", metavar="SIZE", panel="Running")
+    ] = None
+    threads: Annotated[
+        int | None, _option("The most tiles in flight.", metavar="N", panel="Running")
+    ] = None
+    report: Annotated[
+        Path | None, _option("Also write the summary as JSON.", metavar="FILE", panel="Running")
+    ] = None
+    dry_run: Annotated[
+        bool, _option("Plan and summarise; write no model.", "--dry-run", panel="Running")
+    ] = False
+    explain: Annotated[
+        bool, _option("Print which slice goes where.", "--explain", panel="Running")
+    ] = False
+    save_recipe: Annotated[
+        Path | None, _option("Also save the job as a TOML recipe.", metavar="FILE", panel="Running")
+    ] = None
+
+    def run_options(self) -> RunOptions:
+        return self._given()
+
+    def _given(self, *others: str) -> Any:
+        own = ("report", "explain", "save_recipe", *others)
+        given = {f.name: getattr(self, f.name) for f in fields(self) if f.name not in own}
+        return {name: value for name, value in given.items() if value is not None}
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Writing(Running):
     output: Annotated[
         Path, _option("A .safetensors, .sft or .gguf file, or else a folder.", "--output", "-o")
     ]
@@ -51,44 +96,32 @@ class Writing:
         list[str] | None,
         _option("Cut these tensors on this axis, or on none. Repeatable.", metavar="PATTERN=AXIS"),
     ] = None
-    force: Annotated[bool, _option("Replace an earlier output.", "--force")] = False
-    device: Annotated[
-        str, _option("auto (default), cpu, cuda, cuda:N or mps.", metavar="NAME", panel="Running")
-    ] = "auto"
-    memory: Annotated[
-        str | None, _option("Budget for host buffers (600MB).", metavar="SIZE", panel="Running")
+    metadata: Annotated[
+        list[str] | None, _option("Set a metadata entry. Repeatable.", metavar="KEY=TEXT")
     ] = None
-    vram: Annotated[
-        str | None, _option("Budget for GPU buffers.", metavar="SIZE", panel="Running")
+    remove_metadata: Annotated[
+        list[str] | None, _option("Leave a metadata entry out. Repeatable.", metavar="KEY")
     ] = None
-    threads: Annotated[
-        int | None, _option("The most tiles in flight.", metavar="N", panel="Running")
-    ] = None
-    report: Annotated[
-        Path | None, _option("Also write the summary as JSON.", metavar="FILE", panel="Running")
-    ] = None
-    dry_run: Annotated[
-        bool, _option("Plan and summarise; write no model.", "--dry-run", panel="Running")
-    ] = False
-    explain: Annotated[
-        bool, _option("Print which slice goes where.", "--explain", panel="Running")
-    ] = False
 
     def library_options(self) -> WriteOptions:
-        own = ("output", "report", "explain", "shard_axis")
-        given: Any = {f.name: getattr(self, f.name) for f in fields(self) if f.name not in own}
-        given["shard_axes"] = dict(map(_shard_axis, self.shard_axis or ()))
-        return {name: value for name, value in given.items() if value is not None}  # pyright: ignore[reportReturnType]
+        options = self._given("output", "shard_axis", "metadata", "remove_metadata")
+        options["shard_axes"] = dict(map(_shard_axis, self.shard_axis or ()))
+        removed = dict.fromkeys(self.remove_metadata or ())
+        options["metadata"] = removed | dict(map(_metadata_entry, self.metadata or ()))
+        return options
 
 
 def with_writing_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Turn a command's first parameter, a `Writing`, into the options that make one up."""
-    shared = inspect.signature(Writing.__init__).parameters
-    types = inspect.get_annotations(Writing, eval_str=True)
-    own = list(inspect.signature(command, eval_str=True).parameters.values())[1:]
+    """Turn a command's first parameter, a `Writing` or `Running`, into the options it holds."""
+    first, *own = inspect.signature(command, eval_str=True).parameters.values()
+    group = first.annotation
+    shared = inspect.signature(group.__init__).parameters
+    types = {
+        k: v for c in group.__mro__ for k, v in inspect.get_annotations(c, eval_str=True).items()
+    }
 
     def expanded(**values: Any) -> None:
-        command(Writing(**{name: values.pop(name) for name in types}), **values)
+        command(group(**{name: values.pop(name) for name in types}), **values)
 
     parameters = [*own, *(shared[name].replace(annotation=hint) for name, hint in types.items())]
     parameters = [each.replace(kind=inspect.Parameter.KEYWORD_ONLY) for each in parameters]
@@ -98,10 +131,12 @@ def with_writing_options(command: Callable[..., None]) -> Callable[..., None]:
     return expanded
 
 
-def parse_lora(text: str) -> tuple[Path, dict[str, float]]:
-    """PATH, PATH:STRENGTH, or with components' own strengths PATH:0.8:text=0.5."""
-    path, strengths = text, {}
-    while "*" not in strengths and not Path(path).exists():
+def parse_lora(text: str) -> LoraSource:
+    """PATH or PATH:STRENGTH, then any of :text=0.5 for a component and :blocks=WEIGHTS."""
+    path, strengths, weights = text, {}, ""
+    if found := _BLOCKS.search(text):
+        path, weights = text[: found.start()] + text[found.end() :], found[1]
+    while "*" not in strengths and not os.path.exists(path):  # noqa: PTH110 (it may be too long)
         head, colon, tail = path.rpartition(":")
         component, _, number = tail.rpartition("=")
         try:
@@ -114,7 +149,15 @@ def parse_lora(text: str) -> tuple[Path, dict[str, float]]:
                 ) from None
             break
         path = head
-    return Path(path).expanduser(), strengths
+    file = Path(path).expanduser()
+    return (file, strengths, weights) if weights else (file, strengths)
+
+
+def _metadata_entry(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise RefusalError(f"{text!r} is not KEY=TEXT", remedy="Write it like modelspec.title=Ink.")
+    return key, value
 
 
 def _shard_axis(text: str) -> tuple[str, int | None]:

@@ -9,15 +9,18 @@ from ...core.engine.executor import execute, rehearse
 from ...core.engine.team import launched_team
 from ...core.errors import RefusalError, refusing_os_errors
 from ...core.plan.plan import Plan
+from ...core.recipes.files import check_name, save_recipe
 from ...core.storage.staging import refuse_overwriting
-from .options import Writing
+from .options import Running
 from .summaries import report_lines
 from .terminal import progress_bar, say
 
 
-def run_plan(plan: Plan, writing: Writing) -> None:
+def run_plan(plan: Plan, writing: Running) -> None:
     if writing.report:
         _check_report_path(writing.report, plan)
+    if writing.save_recipe:
+        _check_recipe_path(writing.save_recipe, plan)
     if writing.dry_run:
         report = rehearse(plan)
     else:
@@ -25,6 +28,8 @@ def run_plan(plan: Plan, writing: Writing) -> None:
             report = execute(plan, progress=None if team.rank else progress, team=team)
         if team.rank:
             return
+    if writing.save_recipe:
+        save_recipe(plan.recipe, writing.save_recipe)
     if writing.explain:
         say("\n".join(map(str, slice_table(plan.tensors, plan.model.checkpoint.tensors))))
     say("\n".join(report_lines(report)))
@@ -32,6 +37,14 @@ def run_plan(plan: Plan, writing: Writing) -> None:
         with refusing_os_errors(writing.report, "write the report"):
             writing.report.parent.mkdir(parents=True, exist_ok=True)
             writing.report.write_bytes(report.to_json())
+
+
+def _check_recipe_path(path: Path, plan: Plan) -> None:
+    check_name(path)
+    refuse_overwriting(path, plan.inputs)
+    if path.exists() and not plan.recipe.force:
+        remedy = "Choose another name, or use --force to replace it."
+        raise RefusalError("this already exists", file=path, remedy=remedy)
 
 
 def _check_report_path(path: Path, plan: Plan) -> None:

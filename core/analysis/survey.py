@@ -18,8 +18,7 @@ from ..errors import naming_file
 from ..families import Model
 from ..plan.blocks import blocks_of
 from ..plan.match import Match
-from ..plan.patches import _strengths as role_strengths
-from ..plan.patches import attach
+from ..plan.patches import attach, role_strengths
 from ..plan.recipe import LoraEntry
 from . import products
 from .figures import Impact, Overlap, cosines
@@ -198,7 +197,7 @@ class Survey:
             if at == only or (only is None and entry.enabled):
                 strengths = role_strengths(entry)
                 factors[:, at] = np.array([strengths[role] for role in self._roles])[self._role_of]
-                if weights := getattr(entry, "block_weights", None):
+                if weights := entry.block_weights:
                     with naming_file(entry.path):
                         factors[:, at] *= self._blocks.multipliers(weights, self.keys)
         return factors

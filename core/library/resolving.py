@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from ..families import Model
@@ -80,5 +80,6 @@ def resolve(mix: Mix, items: Iterable[Item], model: Model | None = None) -> Reso
 
 def _entry(lora: Wanted, path: Path) -> LoraEntry:
     text = {} if lora.text_strength is None else {"text": lora.text_strength}
-    entry = LoraEntry(path, lora.strength, component_strengths=text)
-    return replace(entry, block_weights=lora.block_weights) if lora.block_weights else entry
+    return LoraEntry(
+        path, lora.strength, component_strengths=text, block_weights=lora.block_weights
+    )

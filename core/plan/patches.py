@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from math import isfinite
 
 from ..adapters import COMPONENT_TITLES
 from ..adapters.update import Operation
-from ..errors import RefusalError
+from ..errors import RefusalError, naming_file
 from ..families import Model
 from ..families.component import TEXT_ENCODERS
 from ..geometry import Mosaic
+from .blocks import blocks_of
 from .match import Match
+from .match_placement import Placement
 from .patches_edits import Active, edit_model
 from .recipe import LoraEntry
 
@@ -44,24 +46,79 @@ class Attached:
 def attach(model: Model, stack: Sequence[tuple[LoraEntry, Match]]) -> Attached:
     """Raises the first refusal. Entries that are turned off are passed over."""
     active: list[Active] = []
+    notes: list[str] = []
     for index, (entry, match) in enumerate(stack):
         if not entry.enabled:
             continue
         if refusal := match.refusal(entry):
             raise refusal
-        strengths = _strengths(entry)
+        strengths = role_strengths(entry)
         placements = [each for each in match.placements if strengths[each.role]]
+        if entry.block_weights:
+            weights = _weights(model, entry, match, placements)
+            placements = [
+                each for each, own in zip(placements, weights, strict=True) if any(own.values())
+            ]
+            if not placements:
+                notes.append(f"{match.adapter.name}: its block weights leave none of it.")
         active.append(Active(index, match, strengths, placements))
-    model, notes = edit_model(model, active)
-    patches = [
-        Patch(each.change.operation, each.frame, strengths[each.role], index, each.name, each.role)
-        for index, _, strengths, placements in active
+    model, edits = edit_model(model, active)
+    patches = []
+    for index, match, strengths, placements in active:
+        entry = stack[index][0]
+        for each, weights in zip(
+            placements, _weights(model, entry, match, placements), strict=True
+        ):
+            operation, strength = each.change.operation, strengths[each.role]
+            for frame, weight in _by_weight(each, weights, entry):
+                patches.append(
+                    Patch(operation, frame, strength * weight, index, each.name, each.role)
+                )
+    return Attached(model, tuple(patches), (*notes, *edits))
+
+
+def _weights(
+    model: Model, entry: LoraEntry, match: Match, placements: Sequence[Placement]
+) -> list[Mapping[str, float]]:
+    """Each placement's block weights, by the tensors that it lies in."""
+    if not entry.block_weights:
+        return [{}] * len(placements)
+    blocks = blocks_of(model)
+    keys = [key for each in placements for key in each.frame.sources if key in blocks.sites]
+    with naming_file(entry.path):
+        known = dict(zip(keys, blocks.multipliers(entry.block_weights, keys), strict=True))
+    # A change that the embedding and its tied head share must stay the same in both.
+    tie = match.vocabulary and match.vocabulary.embedding
+    return [
+        {
+            key: known.get(tie if each.change.shared and tie else key, 1.0)
+            for key in each.frame.sources
+        }
         for each in placements
     ]
-    return Attached(model, tuple(patches), notes)
 
 
-def _strengths(entry: LoraEntry) -> dict[str, float]:
+def _by_weight(
+    placement: Placement, weights: Mapping[str, float], entry: LoraEntry
+) -> Iterator[tuple[Mosaic, float]]:
+    """Its frame, in parts if it spans tensors whose block weights differ."""
+    frame, distinct = placement.frame, dict.fromkeys(weights.values() or [1.0])
+    if len(distinct) == 1:
+        yield frame, next(iter(distinct))
+        return
+    if placement.change.operation.reads_weight:
+        raise RefusalError(
+            f"{placement.name} changes {' and '.join(weights)} as one, so their block weights "
+            "cannot differ",
+            file=entry.path,
+            remedy="Give them the same weight.",
+        )
+    for weight in filter(None, distinct):
+        pieces = tuple(piece for piece in frame.pieces if weights[piece.source] == weight)
+        yield frame._replace(pieces=pieces), weight
+
+
+def role_strengths(entry: LoraEntry) -> dict[str, float]:
     """By role. "text" stands for every text encoder that has no strength of its own."""
     given = entry.component_strengths
     if unknown := given.keys() - COMPONENT_TITLES.keys():

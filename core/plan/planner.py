@@ -13,8 +13,11 @@ from ..adapters import Adapter, is_adapter, open_adapter
 from ..errors import RefusalError
 from ..families import Model
 from ..storage import Checkpoint, open_checkpoint
+from .block_presets import read_weights
+from .block_weights import NO_WEIGHTS, BlockWeights
 from .casting import DTYPES, cast
 from .descriptions import redescribed
+from .embedded import with_recipe
 from .gguf_output import for_gguf, lay_out_gguf, with_gguf_types, writes_gguf
 from .mapping import map_tensors
 from .match import Match, match_adapter
@@ -24,8 +27,12 @@ from .plan import Plan
 from .recipe import LAYOUTS, ROUNDINGS, LoraEntry, Recipe
 
 Lora = str | PathLike[str] | Mapping[str, Any]
-LoraSource = Lora | tuple[Lora, float | Mapping[str, float]]
-"""A path or state dict, alone or with a strength. Strengths by component name "*" for the rest."""
+Strength = float | Mapping[str, float]
+LoraSource = Lora | tuple[Lora, Strength] | tuple[Lora, Strength, BlockWeights | str]
+"""A path or state dict, alone, with a strength, or with block weights as well.
+
+Strengths by component name "*" for the rest.
+"""
 
 
 def open_stack(
@@ -35,7 +42,8 @@ def open_stack(
         raise TypeError("LoRAs are given as a list: [(lora, strength), ...]")
     stack = []
     for number, given in enumerate(loras, 1):
-        source, strength = given if isinstance(given, tuple | list) else (given, 1.0)
+        source, strength, *more = given if isinstance(given, tuple | list) else (given, 1.0)
+        [weights] = more or [NO_WEIGHTS]
         strengths = dict(strength) if isinstance(strength, Mapping) else {"*": strength}
         entry = LoraEntry(
             Path(f"LoRA {number}" if isinstance(source, Mapping) else source),
@@ -43,6 +51,7 @@ def open_stack(
             skip_absent=skip_absent,
             skip_unmatched=skip_unmatched,
             component_strengths=strengths,
+            block_weights=read_weights(weights) if isinstance(weights, str) else weights,
         )
         stack.append((entry, open_adapter(source)))
     return stack
@@ -68,7 +77,12 @@ def make_plan(recipe: Recipe, model: Model, matches: Sequence[Match]) -> Plan:
     mapped = map_tensors(attached.model, for_gguf(recipe, model) if is_gguf else recipe, like)
     patched = {key for patch in attached.patches for key in patch.frame.sources}
     typed = cast(mapped.tensors, recipe, attached.model, patched)
+    opened = [(recipe.model, model.checkpoint), (recipe.aoa and recipe.aoa.like, like)]
+    opened += [(entry.path, match.adapter.checkpoint) for entry, match in stack]
     sets = [redescribed(weights, recipe, typed) for weights in mapped.sets]
+    sets = with_recipe(
+        sets, recipe, {path: each for path, each in opened if path and each}, is_gguf
+    )
     if is_gguf:
         typed = with_gguf_types(typed, recipe, checkpoint)
         file, notes = lay_out_gguf(recipe, typed, sets[0], checkpoint)

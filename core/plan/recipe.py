@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from .block_weights import NO_WEIGHTS, BlockWeights
+
 LAYOUTS = ("native", "diffusers")
 ROUNDINGS = ("auto", "nearest", "stochastic", "best")
 DEFAULT_MEMORY = 600_000_000
@@ -13,7 +15,10 @@ DEFAULT_MEMORY = 600_000_000
 
 @dataclass(frozen=True, slots=True)
 class LoraEntry:
-    """`component_strengths` replaces `strength` for a component such as "text" or "clip_l"."""
+    """`component_strengths` replaces `strength` for a component such as "text" or "clip_l".
+
+    `block_weights` multiply either.
+    """
 
     path: Path
     strength: float = 1.0
@@ -21,6 +26,7 @@ class LoraEntry:
     skip_absent: bool = False
     skip_unmatched: bool = False
     component_strengths: Mapping[str, float] = field(default_factory=dict)
+    block_weights: BlockWeights = NO_WEIGHTS
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +61,10 @@ class Resources:
 
 @dataclass(frozen=True, slots=True)
 class Recipe:
-    """LoRAs apply in order; then the layout changes, the AOA program runs and types are cast."""
+    """LoRAs apply in order; then the layout changes, the AOA program runs and types are cast.
+
+    `metadata` holds edits to the model's entries: a new text, or None to remove one.
+    """
 
     model: Path | None = None
     loras: tuple[LoraEntry, ...] = ()
@@ -70,3 +79,4 @@ class Recipe:
     sharding: Sharding | None = None
     force: bool = False
     resources: Resources = Resources()
+    metadata: Mapping[str, str | None] = field(default_factory=dict)
