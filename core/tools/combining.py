@@ -48,7 +48,14 @@ def combine(job: Combine, *, dry_run: bool = False, **running: Unpack[Running]) 
         raise RefusalError("there is no LoRA to combine")
     adapters = [open_adapter(entry.path) for entry in entries]
     dialect = check_dialect(job.to or _usual_dialect(job, adapters))
-    placed = _place(job, entries, adapters, dialect)
+    try:
+        placed = _place(job, entries, adapters, dialect)
+    except RefusalError:
+        # LoRAs from one trainer can be stacked under their own names, whatever their family.
+        is_free = not (job.model or job.family or job.layout or job.to or is_folder(job))
+        if not is_free or len({adapter.dialect for adapter in adapters}) > 1:
+            raise
+        placed = _place(job, entries, adapters, dialect, as_named=True)
     for patch in placed.attached.patches if job.model is None else ():
         if patch.operation.reads_weight:
             problem = f"what {patch.name} does depends on the model's weights"
@@ -129,6 +136,8 @@ def _place(
     entries: Sequence[LoraEntry],
     adapters: Sequence[Adapter],
     dialect: str,
+    *,
+    as_named: bool = False,
 ) -> _Placed:
     def on(model: Model) -> _Placed:
         matches = [match_adapter(model, adapter) for adapter in adapters]
@@ -140,7 +149,7 @@ def _place(
     if job.model:
         return on(open_model(job.model))
     options, faults = [], []
-    for model in skeletons(adapters, job.family):
+    for model in skeletons(adapters, job.family, as_named=as_named):
         try:
             options.append(on(model))
         except RefusalError as refusal:
@@ -205,7 +214,7 @@ def _file(
         if match.adapter.embeddings and isinstance(job, Combine)
     ]
     if placed.model.components[0].family is None and placed.model.components[0].role == "denoiser":
-        notes.append("The model is of no known family, so the layers keep their layout.")
+        notes.append("The model's layouts are not known, so the layers keep theirs.")
     return LoraFile(
         job=job,
         dialect=dialect,

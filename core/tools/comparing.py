@@ -22,7 +22,7 @@ from .lanes import Running, cpu_lanes, map_on_lanes
 from .reports import Comparison, TensorDifference
 
 _TILE = 1 << 21
-_LANE_BYTES = 32 * _TILE
+_LANE_BYTES = 24 * _TILE
 
 
 class _Sums(NamedTuple):

@@ -30,7 +30,7 @@ from .targets import PEFT_PREFIX, Target
 MAX_WHOLE = 1 << 24
 """The most values of a difference that is stored whole."""
 
-_BAND_BYTES = 28 * BAND
+_BAND_BYTES = 22 * BAND
 _FACTOR_COPIES = 20
 
 
@@ -140,6 +140,7 @@ class Exporter:
                     parts.append((replace(factors, scale=scale), overlap))
         if not parts:
             return Made({})
+        parts.sort(key=lambda part: part[1].rows.min())
         # An alpha carries the scale without touching a bit of the factors. peft's files have none.
         scale = 1.0 if self._dialect == "peft" else abs(parts[0][0].scale)
         joined = stacked(parts, target.matrix, scale)

@@ -15,10 +15,12 @@ from ..engine.devices import Device, check_resources, cpu_device
 from ..engine.lane import Lane
 from ..engine.rounding import Tally
 from ..engine.workers import Monitor, Progress, Ring, Task, run_tasks
+from ..errors import RefusalError
 from ..families import NATIVE, Component, Model
 from ..plan.planner import make_plan
 from ..plan.recipe import Recipe, Resources
 from ..storage import Checkpoint
+from ..units import format_size
 
 _Result = TypeVar("_Result")
 
@@ -36,9 +38,15 @@ def plain_model(checkpoint: Checkpoint) -> Model:
 
 def cpu_lanes(resources: Resources, lane_bytes: int = 1) -> Device:
     check_resources(resources)
+    if lane_bytes > resources.memory:
+        raise RefusalError(
+            f"the largest layer needs {format_size(lane_bytes)} at this rank, and the memory "
+            f"budget is {format_size(resources.memory)}",
+            remedy="Allow more with --memory, or choose a lower rank.",
+        )
     idle = make_plan(Recipe(resources=resources), plain_model(Checkpoint(None, {})), [])
     device = cpu_device(idle)
-    return replace(device, lanes=max(1, min(device.lanes, resources.memory // lane_bytes)))
+    return replace(device, lanes=min(device.lanes, resources.memory // lane_bytes))
 
 
 def map_on_lanes(

@@ -19,6 +19,7 @@ from ..families.patterns import spelled_out, underscored
 from ..geometry import Mosaic, Shape
 from ..plan.match_places import role_of
 from ..storage import Checkpoint
+from .targets import RUN_TIME_LAYOUTS
 
 NEEDS_MODEL = "Name the model it was made for with --model."
 
@@ -34,8 +35,10 @@ _PROBE_ROWS, _PROBE_NUMBER = 55_440, "7"
 _NOWHERE = Checkpoint(None, {})
 
 
-def skeletons(adapters: Sequence[Adapter], family: str | None) -> list[Model]:
-    """One for each family that the LoRAs may be made for."""
+def skeletons(
+    adapters: Sequence[Adapter], family: str | None, *, as_named: bool = False
+) -> list[Model]:
+    """One for each family that the LoRAs may be made for, or `as_named` one of no family."""
     by_role: dict[str, list[list[Layer]]] = {}
     for adapter in adapters:
         own: dict[str, list[Layer]] = {}
@@ -48,7 +51,7 @@ def skeletons(adapters: Sequence[Adapter], family: str | None) -> list[Model]:
         role: _union(_shapes(each, _dotted_encoder) for each in by_role[role]) for role in by_role
     }
     models, faults = [], []
-    for each in [family_named(family)] if family else _families(main):
+    for each in [None] if as_named else [family_named(family)] if family else _families(main):
         try:
             models.append(_model(each, main, encoders))
         except RefusalError as fault:
@@ -73,7 +76,10 @@ def _role(layer: Layer) -> str:
 def _families(main: Sequence[Sequence[Layer]]) -> Sequence[Family | None]:
     sizes = {layer.address.module: kinds.size(layer) for layers in main for layer in layers}
     modules = {name: (size.outputs or None, size.inputs or None) for name, size in sizes.items()}
-    return (likely_families(modules) if modules else ()) or [None]
+    likely = likely_families(modules) if modules else ()
+    # Language models' layers are named alike, and with no sign of more their names should stay.
+    plain = [each for each in likely if set(each.layouts).isdisjoint(RUN_TIME_LAYOUTS)]
+    return plain or likely or [None]
 
 
 def _model(
@@ -146,15 +152,29 @@ def _dotted(family: Family, flat: str) -> str:
     if outline is None:
         return flat
     numbers = iter(_NUMBER.findall(flat))
-    return _NUMBER.sub(lambda _: next(numbers), outline)
+    return _NUMBER.sub(lambda _: next(numbers), _native_spelling(family, outline))
 
 
 @lru_cache(maxsize=64)
 def _outlines(family: Family) -> dict[str, str]:
-    names = (
-        _NUMBER.sub("0", name.replace("$N", "0")) for name in spelled_out(family.adapters.modules)
-    )
+    patterns = spelled_out(family.adapters.modules)
+    names = (_NUMBER.sub("0", each.replace("$N", "0")) for each in patterns)
     return {underscored(name): name for name in names}
+
+
+@lru_cache(maxsize=1024)
+def _native_spelling(family: Family, module: str) -> str:
+    """Two layouts may differ only in their dots, as in img_attn.qkv and img_attn_qkv."""
+    probe = {f"{module}.weight": (_PROBE_ROWS, _PROBE_ROWS)}
+    for layout in family.layouts:
+        for name in _run(family, layout, probe, reverse=True) or ():
+            if name not in probe and underscored(name) == underscored(f"{module}.weight"):
+                return name.removesuffix(".weight")
+    return module
+
+
+def _is_listed(family: Family, name: str) -> bool:
+    return _NUMBER.sub("0", underscored(name.rpartition(".")[0])) in _outlines(family)
 
 
 def _native(family: Family, shapes: Shapes) -> Shapes:
@@ -166,6 +186,10 @@ def _native(family: Family, shapes: Shapes) -> Shapes:
         if undone is None:
             if applied and applied.keys() >= filled.keys():
                 raise RefusalError(f"it has only part of a layer that {family.title} joins")
+            continue
+        # Undoing the stacking of experts would also rename a model that has none.
+        new = undone.keys() - filled.keys()
+        if family.role == "language" and not any(_is_listed(family, name) for name in new):
             continue
         renamed = len(shapes.keys() - undone.keys())
         if renamed > max(most, len(shapes.keys() - (applied or shapes).keys())):

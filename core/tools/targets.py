@@ -20,7 +20,7 @@ _TABLE = re.compile(
 )
 _EARLY_SD = ("sd1", "sd2")
 _UNETS = (*_EARLY_SD, "sdxl", "sdxl_refiner")
-_RUN_TIME_LAYOUTS = ("runtime5", "runtime", "with_head")
+RUN_TIME_LAYOUTS = ("runtime5", "runtime", "with_head")
 _KOHYA = {
     **{"denoiser": "unet", "other": "unet", "vae": "vae", "text": "te", "clip_h": "te"},
     **{"clip_l": "te1", "clip_g": "te2", "t5": "te3"},
@@ -105,7 +105,7 @@ def _layout(component: Component, dialect: str) -> str:
     if component.family is None:
         return component.layout
     if component.role in ("language", "text"):
-        wanted = _RUN_TIME_LAYOUTS if dialect == "peft" else ()
+        wanted = RUN_TIME_LAYOUTS if dialect == "peft" else ()
     elif component.role != "denoiser" or dialect == "peft":
         wanted = (DIFFUSERS,)
     else:

@@ -16,7 +16,9 @@ from tests.support.models import (
     build,
     family_of,
     in_layout,
+    key_list,
     merged,
+    model_of_shapes,
     peft_lora,
     sdxl_all_in_one,
     state_of,
@@ -74,6 +76,14 @@ def test_every_family_converts_there_and_back(files, name):
 
     assert_close(files.fused(own, kohya), expected)
     assert_close(files.fused(own, files.out), expected)
+    for source, to, result in [(lora, "kohya", kohya), (kohya, "peft", files.out)]:
+        alone = files.home / f"{to}-alone.safetensors"
+        try:
+            convert_lora(ConvertLora(lora=source, to=to, family=name, output=alone))
+        except RefusalError as refusal:
+            assert "--model" in refusal.remedy
+        else:
+            assert_close(load_file(alone), load_file(result))
 
 
 @pytest.mark.parametrize("name", ["flux1", "sd3", "sd1", "wan", "z_image", "qwen_image"])
@@ -113,7 +123,7 @@ def test_joined_ranks_get_their_alpha_and_keep_their_bits(files):
     joined, name = load_file(files.out), "lora_unet_double_blocks_0_img_attn_qkv"
     downs = [value for key, value in parts.items() if "lora_down" in key]
     assert joined[f"{name}.alpha"] == 12
-    assert sorted(joined[f"{name}.lora_down.weight"].tolist()) == sorted(torch.cat(downs).tolist())
+    assert torch.equal(joined[f"{name}.lora_down.weight"], torch.cat(downs))
     assert joined[f"{name}.lora_up.weight"].dtype == torch.float16
     metadata = safe_open(files.out, "pt").metadata()
     assert metadata["ss_output_name"] == "mine"
@@ -189,6 +199,37 @@ def test_differences_are_carried_or_refused(files):
     convert_lora(ConvertLora(**job, to="comfy"))
 
     assert_close(files.fused(model, files.out), files.fused(model, job["lora"]))
+
+
+@pytest.mark.parametrize("name", ["hunyuanvideo", "flux1-dev", "sdxl", "z-image"])
+def test_published_kohya_layers_get_diffusers_own_names(files, name):
+    model = model_of_shapes(shapes := key_list(f"{name}-original"))
+    main, lora = model.components[0], {}
+    for key in main.keys:
+        if len(shapes[key]) == 2 and key.endswith(".weight") and main.block_of(key):
+            module = key.removeprefix(main.prefix).removesuffix(".weight").replace(".", "_")
+            lora[f"lora_unet_{module}.lora_up.weight"] = torch.ones(shapes[key][0], 1).half()
+            lora[f"lora_unet_{module}.lora_down.weight"] = torch.ones(1, shapes[key][1]).half()
+
+    report = convert_lora(ConvertLora(lora=files.save("a", lora), to="peft"), dry_run=True)
+
+    names = {f"{layer.name.partition('.')[2]}.weight" for layer in report.layers}
+    assert len(names) >= len(lora) // 2
+    assert names <= key_list(f"{name}-diffusers").keys()
+
+
+def test_one_trainers_loras_combine_whatever_their_family(files):
+    name = "lora_unet_joint_blocks_0_context_block_adaLN_modulation_1"
+    (a, first), (b, second) = factors(name, 48, 8), factors(name, 48, 8)
+    entries = (LoraEntry(files.save("a", a)), LoraEntry(files.save("b", b)))
+
+    with pytest.raises(RefusalError, match=r"last block.*--model"):
+        combine(Combine(loras=entries, to="peft", output=files.out))
+    combine(Combine(loras=entries, output=files.out))
+
+    joined = load_file(files.out)
+    product = joined[f"{name}.lora_up.weight"] @ joined[f"{name}.lora_down.weight"]
+    assert_close(product * joined[f"{name}.alpha"] / 4, (first + second).float())
 
 
 def test_names_that_need_a_model_say_so(files):

@@ -153,6 +153,7 @@ def test_refusals_and_cancelling_leave_nothing(files):
         ({"tuned": other}, r"b.weight is \[9, 8\] here and \[8, 8\]"),
         ({"output": tuned, "force": True}, "would destroy the input"),
         ({"rank": None}, "a rank or a share"),
+        ({"resources": Resources(memory=1)}, "at least 64"),
         ({"share": 90}, "as 0.9"),
         ({"to": "peft", "differences": True}, "cannot hold"),
     ]:
