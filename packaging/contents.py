@@ -22,7 +22,8 @@ _UNUSED_FILES = re.compile(
     r"""
       torch/(test|include|share)/ | torch/bin/(?!torch_shm_manager)
     | torch/lib/[^/]*(_test|aoti_custom_ops|backend_with_compiler)\.
-    | triton/backends/amd/lib/ | triton/_C/libproton
+    | triton/backends/(amd/lib|nvidia/lib/cupti) | triton/_C/libproton
+    | (.*/)?(lib)?cudnn_(adv|cnn|engines|heuristic|ops)[\w.]*\.(dll|so)  # loaded to convolve
     | .*\.dist-info/(direct_url\.json|sboms/)
     | PySide6/(Qt/)?translations/ | PySide6/opengl32sw
     | PySide6/(Qt/)?plugins/(

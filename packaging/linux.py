@@ -24,7 +24,13 @@ Entry = tuple[str, str, str]
 
 _TEMPLATES = Path(__file__).with_name("templates")
 # Stripping a library that its wheel has patched can break it, so only the large ones are named.
-_STRIPPED = ("libtorch_cpu.so", "libtorch_python.so", "libllvmlite.so", "libpython3*")
+_STRIPPED = (
+    "libtorch_cpu.so",
+    "libtorch_python.so",
+    "libllvmlite.so",
+    "libtriton.so",
+    "libpython3*",
+)
 _COMPLETIONS = {
     "bash": f"bash-completion/completions/{NAME}",
     "zsh": f"zsh/vendor-completions/_{NAME}",

@@ -30,6 +30,8 @@ def test_modules_are_found_as_files(script, tmp_path):
         (r"PySide6\plugins\imageformats\qsvg.dll", True),
         (r"torch\lib\torch_cuda.dll", True),
         ("torch/bin/torch_shm_manager", True),
+        (r"torch\lib\cudnn64_9.dll", True),
+        (r"torch\lib\cudnn_adv64_9.dll", False),
         (r"PySide6\opengl32sw.dll", False),
         ("torch/test/c10_Array_test", False),
         ("tensorweld-1.0.dist-info/direct_url.json", False),
