@@ -21,7 +21,7 @@ from .fingerprints import fingerprint
 from .recipe import Recipe, Resources
 
 RECIPE, HISTORY = "tensorweld.recipe", "tensorweld.history"
-"""The job that wrote the file, and a list of the earlier jobs that fused LoRAs into it."""
+"""The job that wrote the file, and a list of the other jobs that fused LoRAs into it."""
 
 _RESERVED = ("tensorweld.", "DCP_", "split.", "comfy.gguf.", "tokenizer.", LAYER_METADATA)
 _STRUCTURAL = ("general.architecture", "general.alignment", "general.file_type", "general.type")
@@ -53,19 +53,22 @@ def with_recipe(
                 f"the metadata entry {key!r} is not one that can be edited",
                 remedy="It follows from the job. Leave it out of the edits.",
             )
-    # Fusing into someone else's GGUF leaves its header bit for bit as it was.
     keeps_header = is_gguf and sets[0].gguf is not None and recipe.dtype == "keep"
-    is_recorded = recipe.model and (not keeps_header or RECIPE in sets[0].metadata)
-    record = {RECIPE: _record(recipe, inputs)} if is_recorded else {}
+    record = _record(recipe, inputs) if recipe.model and not keeps_header else None
     edits = dict(sorted(recipe.metadata.items()))
     edited = []
     for weights in sets:
-        old = weights.metadata
-        history = {HISTORY: _history_after(old.get(HISTORY), old.get(RECIPE))} if record else {}
-        entries = {**old, **record, **history, **edits}
-        edited.append(
-            replace(weights, metadata={k: v for k, v in entries.items() if v is not None})
-        )
+        entries: dict[str, str | None] = dict(weights.metadata)
+        if record:
+            history = _history_after(entries.get(HISTORY), entries.get(RECIPE))
+            # Fusing into a GGUF copies its header bit for bit, which would make a recipe there
+            # false. A history only becomes incomplete.
+            if is_gguf:
+                entries |= {RECIPE: None, HISTORY: _history_after(history, record)}
+            else:
+                entries |= {RECIPE: record, HISTORY: history}
+        kept = {key: text for key, text in (entries | edits).items() if text is not None}
+        edited.append(replace(weights, metadata=kept))
     return edited
 
 

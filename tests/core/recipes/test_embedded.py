@@ -31,7 +31,6 @@ def metadata_of(path):
         (".safetensors", ["--metadata", "b=1", "--metadata", "a=2", "--dtype", "fp8-scaled"]),
         ("", ["--max-shard-size", "300KB", "--layout", "diffusers"]),
         ("", ["--shards", "2", "--shard-axis", "linear2.weight=1"]),
-        (".gguf", ["--dtype", "q8_0"]),
     ],
 )
 def test_run_repeats_a_job_byte_for_byte(job, tmp_path, suffix, options):
@@ -146,8 +145,15 @@ def test_metadata_edits(tmp_path):
         convert(job.model, job.out, metadata={"_quantization_metadata": None}, force=True)
 
 
-def test_gguf_never_keeps_the_recipe_of_an_earlier_job(job, tmp_path):
-    first, second = tmp_path / "first.gguf", tmp_path / "second.gguf"
-    convert(job.model, first, dtype="q8_0")
-    fuse(first, [job.lora], second)
-    assert contents(run(second).output) == contents(second)
+def test_gguf_knows_its_loras_but_holds_no_recipe_that_could_go_stale(job, tmp_path):
+    out, recipe = tmp_path / "out.gguf", tmp_path / "r.toml"
+    fuse(job.model, [(job.lora, 0.5)], job.out)
+    options = ["--dtype", "q8_0", "--save-recipe", recipe]
+    assert run_cli("fuse", job.out, "-l", job.lora, "-o", out, *options) == 0
+
+    found = baked_in(open_checkpoint(out), open_checkpoint(job.lora))
+
+    assert [each.strength for each in found] == [0.5, 1]
+    assert contents(run(recipe, tmp_path / "again.gguf").output) == contents(out)
+    with pytest.raises(RefusalError, match="no recipe"):
+        run(out)
