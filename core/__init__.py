@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from .errors import CancelledError, RefusalError
 
 if TYPE_CHECKING:
-    from .api import convert, fuse, remap
+    from .api import convert, fuse, remap, run
     from .engine.report import Report
     from .engine.workers import Progress
     from .inspection import inspect
@@ -31,11 +31,12 @@ __all__ = [
     "memory_use",
     "move",
     "remap",
+    "run",
     "stream_blocks",
 ]
 
 _HOMES = {
-    "api": ("convert", "fuse", "remap"),
+    "api": ("convert", "fuse", "remap", "run"),
     "engine.report": ("Report",),
     "engine.workers": ("Progress",),
     "inspection": ("inspect",),
