@@ -7,7 +7,16 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option, Typer
 
-from .options import Running, Writing, parse_lora, with_writing_options
+from . import tools
+from .options import (
+    LORA_OPTION,
+    Running,
+    SkipAbsent,
+    SkipUnmatched,
+    Writing,
+    parse_lora,
+    with_writing_options,
+)
 from .terminal import say
 
 cli = Typer(
@@ -50,22 +59,9 @@ def open_window(files: Annotated[list[Path] | None, Argument(metavar="[FILE]..."
 def fuse(
     writing: Writing,
     model: ModelPath,
-    loras: Annotated[
-        list[str],
-        Option(
-            "--lora",
-            "-l",
-            metavar="LORA[:STRENGTH]",
-            help="A file or PEFT folder. Repeatable. :text=0.5 sets the text encoders apart, and "
-            ":blocks=WEIGHTS takes a preset, a list or rules such as all=0,double_blocks.3-7=1.",
-        ),
-    ],
-    skip_absent: Annotated[
-        bool, Option("--skip-absent", help="Leave out parts for components the model lacks.")
-    ] = False,
-    skip_unmatched: Annotated[
-        bool, Option("--skip-unmatched", help="Leave out any layer that has no place.")
-    ] = False,
+    loras: Annotated[list[str], LORA_OPTION],
+    skip_absent: SkipAbsent = False,
+    skip_unmatched: SkipUnmatched = False,
     aoa: Annotated[Path | None, Option(metavar="FILE", help=_AOA_HELP)] = None,
 ) -> None:
     """Bake LoRAs into a model."""
@@ -76,7 +72,7 @@ def fuse(
     options["aoa"] = aoa
     stack = [parse_lora(text) for text in loras]
     skips = {"skip_absent": skip_absent, "skip_unmatched": skip_unmatched}
-    run_plan(plan_job(model, stack, writing.output, options, **skips), writing)
+    run_plan(plan_job(model, stack, writing.output, options, None, **skips), writing)
 
 
 @cli.command()
@@ -115,7 +111,7 @@ def remap(
 def run(
     running: Running,
     recipe: Annotated[
-        Path, Argument(metavar="RECIPE", help="A .toml recipe, or a model that Tensorweld wrote.")
+        Path, Argument(metavar="RECIPE", help="A .toml recipe, or a file that Tensorweld wrote.")
     ],
     output: Annotated[
         Path | None, Option("--output", "-o", help="In place of the recipe's own output.")
@@ -128,11 +124,15 @@ def run(
     ] = False,
 ) -> None:
     """Repeat a job from its recipe."""
-    from ...core.api import plan_again
-    from .running import run_plan
+    from ...core.api import job_again, plan_again
+    from ...core.plan.recipe import Recipe
+    from .running import run_plan, run_tool_job
 
-    plan = plan_again(recipe, output, running.run_options(), search or (), allow_changed)
-    run_plan(plan, running)
+    job = job_again(recipe, output, running.run_options(), search or (), allow_changed)
+    if isinstance(job, Recipe):
+        run_plan(plan_again(job), running)
+    else:
+        run_tool_job(job, running)
 
 
 @cli.command()
@@ -149,4 +149,11 @@ def inspect(
     say(inspection.to_json() if as_json else "\n".join(inspection_lines(inspection, keys=keys)))
 
 
-COMMANDS = {each.name or getattr(each.callback, "__name__", "") for each in cli.registered_commands}
+for command in (tools.diff, tools.extract, tools.merge):
+    cli.command()(command)
+cli.add_typer(tools.lora, name="lora")
+
+COMMANDS = {
+    "lora",
+    *(each.name or getattr(each.callback, "__name__", "") for each in cli.registered_commands),
+}

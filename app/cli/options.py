@@ -19,6 +19,19 @@ if TYPE_CHECKING:
     from ...core.plan.planner import LoraSource
 
 _BLOCKS = re.compile(r":(?:blocks|lbw)=([^:]*)", re.IGNORECASE)
+_PARTS = "Components"
+
+LORA_HELP = (
+    "A file or PEFT folder. Repeatable. :text=0.5 sets the text encoders apart, and "
+    ":blocks=WEIGHTS takes a preset, a list or rules such as all=0,double_blocks.3-7=1."
+)
+LORA_OPTION = Option("--lora", "-l", metavar="LORA[:STRENGTH]", help=LORA_HELP)
+SkipAbsent = Annotated[
+    bool, Option("--skip-absent", help="Leave out parts for components the model lacks.")
+]
+SkipUnmatched = Annotated[
+    bool, Option("--skip-unmatched", help="Leave out any layer that has no place.")
+]
 
 
 def _option(help_text: str, *names: str, metavar: str | None = None, panel: str = "Output") -> Any:
@@ -28,19 +41,12 @@ def _option(help_text: str, *names: str, metavar: str | None = None, panel: str 
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Running:
+class AnyJob:
     """The options that never change what is written."""
 
     force: Annotated[bool, _option("Replace an earlier output.", "--force")] = False
-    device: Annotated[
-        str | None,
-        _option("auto (default), cpu, cuda, cuda:N or mps.", metavar="NAME", panel="Running"),
-    ] = None
     memory: Annotated[
         str | None, _option("Budget for host buffers (600MB).", metavar="SIZE", panel="Running")
-    ] = None
-    vram: Annotated[
-        str | None, _option("Budget for GPU buffers.", metavar="SIZE", panel="Running")
     ] = None
     threads: Annotated[
         int | None, _option("The most tiles in flight.", metavar="N", panel="Running")
@@ -49,10 +55,7 @@ class Running:
         Path | None, _option("Also write the summary as JSON.", metavar="FILE", panel="Running")
     ] = None
     dry_run: Annotated[
-        bool, _option("Plan and summarise; write no model.", "--dry-run", panel="Running")
-    ] = False
-    explain: Annotated[
-        bool, _option("Print which slice goes where.", "--explain", panel="Running")
+        bool, _option("Plan and summarise; write nothing.", "--dry-run", panel="Running")
     ] = False
     save_recipe: Annotated[
         Path | None, _option("Also save the job as a TOML recipe.", metavar="FILE", panel="Running")
@@ -65,6 +68,22 @@ class Running:
         own = ("report", "explain", "save_recipe", *others)
         given = {f.name: getattr(self, f.name) for f in fields(self) if f.name not in own}
         return {name: value for name, value in given.items() if value is not None}
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Running(AnyJob):
+    """Those of a job that may write a model."""
+
+    device: Annotated[
+        str | None,
+        _option("auto (default), cpu, cuda, cuda:N or mps.", metavar="NAME", panel="Running"),
+    ] = None
+    vram: Annotated[
+        str | None, _option("Budget for GPU buffers.", metavar="SIZE", panel="Running")
+    ] = None
+    explain: Annotated[
+        bool, _option("Print which slice goes where.", "--explain", panel="Running")
+    ] = False
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -102,17 +121,47 @@ class Writing(Running):
     remove_metadata: Annotated[
         list[str] | None, _option("Leave a metadata entry out. Repeatable.", metavar="KEY")
     ] = None
+    take: Annotated[
+        list[str] | None,
+        _option("Bake in or swap a component, as vae=FILE.", metavar="ROLE=FILE", panel=_PARTS),
+    ] = None
+    strip: Annotated[
+        list[str] | None,
+        _option("Leave out vae, text, ema or another.", metavar="ROLE", panel=_PARTS),
+    ] = None
+    only: Annotated[str | None, _option("Save this one alone.", metavar="ROLE", panel=_PARTS)] = (
+        None
+    )
+    component_dtype: Annotated[
+        list[str] | None,
+        _option("Its own dtype, as vae=fp32.", metavar="ROLE=TYPE", panel=_PARTS),
+    ] = None
 
     def library_options(self) -> WriteOptions:
-        options = self._given("output", "shard_axis", "metadata", "remove_metadata")
+        options = self._given(
+            "output", "shard_axis", "metadata", "remove_metadata", "component_dtype"
+        )
+        options["take"] = {
+            role: Path(file).expanduser()
+            for role, file in _pairs(self.take, "ROLE=FILE", "vae=vae.safetensors").items()
+        }
+        options["component_dtypes"] = _pairs(self.component_dtype, "ROLE=TYPE", "vae=fp32")
         options["shard_axes"] = dict(map(_shard_axis, self.shard_axis or ()))
         removed = dict.fromkeys(self.remove_metadata or ())
-        options["metadata"] = removed | dict(map(_metadata_entry, self.metadata or ()))
+        options["metadata"] = removed | _pairs(self.metadata, "KEY=TEXT", "modelspec.title=Ink")
         return options
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class LoraWriting(AnyJob):
+    output: Annotated[
+        Path | None, _option("A .safetensors file, or else a peft folder.", "--output", "-o")
+    ] = None
+    dtype: Annotated[str, _option("keep (default), bf16, fp16 or fp32.", metavar="TYPE")] = "keep"
+
+
 def with_writing_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Turn a command's first parameter, a `Writing` or `Running`, into the options it holds."""
+    """Turn a command's first parameter, a kind of `AnyJob`, into the options it holds."""
     first, *own = inspect.signature(command, eval_str=True).parameters.values()
     group = first.annotation
     shared = inspect.signature(group.__init__).parameters
@@ -153,11 +202,13 @@ def parse_lora(text: str) -> LoraSource:
     return (file, strengths, weights) if weights else (file, strengths)
 
 
-def _metadata_entry(text: str) -> tuple[str, str]:
-    key, equals, value = text.partition("=")
-    if not equals:
-        raise RefusalError(f"{text!r} is not KEY=TEXT", remedy="Write it like modelspec.title=Ink.")
-    return key, value
+def _pairs(texts: list[str] | None, form: str, example: str) -> dict[str, str]:
+    pairs = {}
+    for text in texts or ():
+        key, equals, pairs[key] = text.partition("=")
+        if not equals:
+            raise RefusalError(f"{text!r} is not {form}", remedy=f"Write it like {example}.")
+    return pairs
 
 
 def _shard_axis(text: str) -> tuple[str, int | None]:

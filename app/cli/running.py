@@ -1,26 +1,38 @@
-"""Running a plan from the terminal."""
+"""Running a job from the terminal."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from typer import Exit
+
+from ...core.adapters.peft_config import CONFIG_FILE
 from ...core.aoa import slice_table
 from ...core.engine.executor import execute, rehearse
 from ...core.engine.team import launched_team
 from ...core.errors import RefusalError, refusing_os_errors
 from ...core.plan.plan import Plan
+from ...core.plan.tool_documents import input_paths
+from ...core.plan.tool_jobs import Compare, ToolJob
 from ...core.recipes.files import check_name, save_recipe
+from ...core.storage import open_checkpoint
 from ...core.storage.staging import refuse_overwriting
-from .options import Running
-from .summaries import report_lines
+from .options import AnyJob, Running
+from .summaries import comparison_lines, report_lines, tool_lines
 from .terminal import progress_bar, say
+
+if TYPE_CHECKING:
+    from ...core import Report
+    from ...core.tools import Comparison, ToolReport
 
 
 def run_plan(plan: Plan, writing: Running) -> None:
-    if writing.report:
-        _check_report_path(writing.report, plan)
-    if writing.save_recipe:
-        _check_recipe_path(writing.save_recipe, plan)
+    output = plan.destination.path
+    _check_side_paths(
+        writing, plan.inputs, [output / name for name in ("", *(plan.destination.names or ()))]
+    )
     if writing.dry_run:
         report = rehearse(plan)
     else:
@@ -33,23 +45,47 @@ def run_plan(plan: Plan, writing: Running) -> None:
     if writing.explain:
         say("\n".join(map(str, slice_table(plan.tensors, plan.model.checkpoint.tensors))))
     say("\n".join(report_lines(report)))
-    if writing.report:
-        with refusing_os_errors(writing.report, "write the report"):
-            writing.report.parent.mkdir(parents=True, exist_ok=True)
-            writing.report.write_bytes(report.to_json())
+    _save_report(report, writing)
 
 
-def _check_recipe_path(path: Path, plan: Plan) -> None:
-    check_name(path)
-    refuse_overwriting(path, plan.inputs)
-    if path.exists() and not plan.recipe.force:
-        remedy = "Choose another name, or use --force to replace it."
-        raise RefusalError("this already exists", file=path, remedy=remedy)
+def run_tool_job(job: ToolJob, options: AnyJob, *, as_json: bool = False) -> None:
+    from ...core.tools import Comparison, run_tool
+
+    if options.report or options.save_recipe:
+        inputs = [file for path in input_paths(job) for file in (path, *_files_in(path))]
+        output = None if isinstance(job, Compare) else job.output
+        _check_side_paths(options, inputs, [output / CONFIG_FILE] if output else [])
+    with progress_bar() as progress:
+        report = run_tool(job, dry_run=options.dry_run, progress=progress)
+    if options.save_recipe:
+        save_recipe(job, options.save_recipe)
+    lines = comparison_lines(report) if isinstance(report, Comparison) else tool_lines(report)
+    say(report.to_json().decode().rstrip() if as_json else "\n".join(lines))
+    _save_report(report, options)
+    if isinstance(report, Comparison) and not report.same:
+        raise Exit(1)
 
 
-def _check_report_path(path: Path, plan: Plan) -> None:
-    refuse_overwriting(path, plan.inputs)
-    output = plan.destination.path
-    written = {(output / name).resolve() for name in ("", *(plan.destination.names or ()))}
-    if path.suffix.lower() != ".json" or path.resolve() in written:
-        raise RefusalError("a report needs a .json name of its own", file=path)
+def _files_in(path: Path) -> list[Path]:
+    checkpoint = open_checkpoint(path)
+    return [*(file.path for file in checkpoint.files), *checkpoint.side_files.values()]
+
+
+def _save_report(report: Report | ToolReport | Comparison, options: AnyJob) -> None:
+    if options.report:
+        with refusing_os_errors(options.report, "write the report"):
+            options.report.parent.mkdir(parents=True, exist_ok=True)
+            options.report.write_bytes(report.to_json())
+
+
+def _check_side_paths(options: AnyJob, inputs: Sequence[Path], written: Sequence[Path]) -> None:
+    if path := options.report:
+        refuse_overwriting(path, inputs)
+        if path.suffix.lower() != ".json" or path.resolve() in {each.resolve() for each in written}:
+            raise RefusalError("a report needs a .json name of its own", file=path)
+    if path := options.save_recipe:
+        check_name(path)
+        refuse_overwriting(path, inputs)
+        if path.exists() and not options.force:
+            remedy = "Choose another name, or use --force to replace it."
+            raise RefusalError("this already exists", file=path, remedy=remedy)

@@ -53,13 +53,20 @@ class Cast(NamedTuple):
 
 
 def cast(
-    tensors: Mapping[str, Mosaic], recipe: Recipe, model: Model, patched: Collection[str]
+    tensors: Mapping[str, Mosaic],
+    recipe: Recipe,
+    model: Model,
+    patched: Collection[str],
+    dtypes: Mapping[str, str],
 ) -> Cast:
-    """`tensors` are mosaics of the model's, of which the LoRAs change those in `patched`."""
+    """`tensors` are mosaics of the model's, of which the LoRAs change those in `patched`.
+
+    Those in `dtypes` take that type and not the recipe's.
+    """
     for pattern in recipe.keep_wide:
         if not any(matches(key, pattern) for key in tensors):
             raise RefusalError(f"no tensor matches the keep-wide pattern {pattern!r}")
-    return _Caster(tensors, recipe, model.checkpoint, patched).cast()
+    return _Caster(tensors, recipe, model.checkpoint, patched, dtypes).cast()
 
 
 def matches(key: str, pattern: str) -> bool:
@@ -80,14 +87,16 @@ class _Caster:
         recipe: Recipe,
         checkpoint: Checkpoint,
         patched: Collection[str],
+        dtypes: Mapping[str, str],
     ) -> None:
+        self._dtypes = dtypes
         self._tensors, self._recipe, self._patched = tensors, recipe, patched
         self._checkpoint, self._stored = checkpoint, checkpoint.tensors
         self._quantised = {k: q for k, t in self._stored.items() if (q := quantised_within(t))}
         self._notes: list[str] = []
 
     def cast(self) -> Cast:
-        if self._recipe.dtype == "keep" and not self._quantised:
+        if self._recipe.dtype == "keep" and not self._quantised and not self._dtypes:
             return Cast(self._tensors, {})
         tensors, encodings, widened = {}, {}, []
         for key, mosaic in self._tensors.items():
@@ -97,21 +106,25 @@ class _Caster:
             elif self._quantised and self._sources(mosaic):
                 widened.append(key)
             tensors[key] = mosaic.cast(choice)
-        if self._recipe.dtype == "keep":
-            self._move_markers(encodings)
-            self._note_changes(encodings)
-        elif self._recipe.dtype not in FLOAT_TYPES and not encodings:
+        kept = {key: each for key, each in encodings.items() if self._asked(key) == "keep"}
+        self._move_markers(kept)
+        self._note_changes(kept)
+        encodings |= kept
+        if self._recipe.dtype not in ("keep", *FLOAT_TYPES) and len(kept) == len(encodings):
             raise RefusalError(
                 f"no tensor of this model can be stored as {self._recipe.dtype}",
                 remedy="Only large weight matrices are quantised. Choose another dtype.",
             )
         return Cast(tensors, encodings, widened, self._notes)
 
+    def _asked(self, key: str) -> str:
+        return self._dtypes.get(key, self._recipe.dtype)
+
     def _choose(self, key: str, mosaic: Mosaic) -> DType | Encoding:
         # Empty tensors are markers, whose type may be their message.
         if not mosaic.dtype.is_weight or not mosaic.size or key.endswith(_SCALES):
             return mosaic.dtype
-        asked = self._recipe.dtype
+        asked = self._asked(key)
         sources = self._sources(mosaic) if self._quantised else []
         is_decoded = bool(sources) and not any(piece.casts for piece in mosaic.pieces)
         wide = self._wide_type if is_decoded else mosaic.dtype

@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from ..adapters import COMPONENT_TITLES
 from ..adapters.kinds.kind import squeezed
@@ -14,8 +15,11 @@ from ..families import DIFFUSERS, NATIVE, Component, Model, open_model
 from ..families.component import TEXT_ENCODERS
 from ..families.family import Slot
 from ..families.patterns import within
-from ..storage import Checkpoint, Stored
+from ..geometry import Mosaic
+from ..storage import Checkpoint, QuantisedTensor, Stored
+from ..storage.codecs.scaled import LAYER_METADATA, ScaledCodec
 from ..storage.folders import PIPELINE
+from ..storage.tensors import quantised_within
 from ..units import counted
 from .counterparts import stored_terms
 from .model_edits import Components
@@ -38,8 +42,14 @@ _LOOSE_PREFIXES = {
 }
 
 
-def edit_components(model: Model, edits: Components) -> tuple[Model, tuple[str, ...]]:
-    """The edited model, and notes on it."""
+class Edited(NamedTuple):
+    model: Model
+    donors: Mapping[Path, Checkpoint]
+    notes: tuple[str, ...]
+
+
+def edit_components(model: Model, edits: Components) -> Edited:
+    """With nothing to do, its model is the one given."""
     for role in (*edits.take, *edits.strip, *edits.dtypes, *filter(None, [edits.only])):
         if role not in ROLES:
             remedy = f"Use one of {', '.join(ROLES)}."
@@ -47,9 +57,33 @@ def edit_components(model: Model, edits: Components) -> tuple[Model, tuple[str, 
     notes: list[str] = []
     for role in edits.strip:
         model = _stripped(model, role, notes)
+    donors = {path: open_model(path) for path in edits.take.values()}
     for role, path in edits.take.items():
-        model = _with_taken(model, role, path, notes)
-    return (_alone(model, edits.only) if edits.only else model), tuple(notes)
+        model = _with_taken(model, role, donors[path], notes)
+    model = _alone(model, edits.only) if edits.only else model
+    return Edited(model, {path: each.checkpoint for path, each in donors.items()}, tuple(notes))
+
+
+def taken_keys(model: Model, edits: Components) -> frozenset[str]:
+    """Those of an edited model that came from other files."""
+    return frozenset(key for role in edits.take for key in keys_of(model, role))
+
+
+def component_dtypes(
+    model: Model, edits: Components, outputs: Mapping[str, Mosaic], is_gguf: bool
+) -> dict[str, str]:
+    """For the outputs of each component that has a type of its own."""
+    if not edits.dtypes:
+        return {}
+    if is_gguf:
+        raise RefusalError("a GGUF has one dtype for all its components", remedy="Use --dtype.")
+    by_source: dict[str, str] = {}
+    for role in sorted(edits.dtypes, key=lambda role: role != "text"):
+        if not (keys := keys_of(model, role)):
+            raise RefusalError(f"it has no {_title(role)} to cast", file=model.checkpoint.path)
+        by_source |= dict.fromkeys(keys, edits.dtypes[role])
+    firsts = ((name, mosaic.pieces[0].source) for name, mosaic in outputs.items() if mosaic.pieces)
+    return {name: by_source[source] for name, source in firsts if source in by_source}
 
 
 def keys_of(model: Model, role: str) -> list[str]:
@@ -101,11 +135,34 @@ def _stripped(model: Model, role: str, notes: list[str]) -> Model:
     return Model.of(replace(checkpoint, tensors=tensors))
 
 
+def _under(prefix: str, component: Component) -> dict[str, Stored]:
+    stored = component.checkpoint.tensors
+    return {
+        prefix + key.removeprefix(component.prefix): _moved(stored[key], prefix)
+        for key in component.keys
+    }
+
+
+def _moved(tensor: Stored, prefix: str) -> Stored:
+    """What tells ComfyUI that a weight has a scale goes by its component's prefix."""
+    if not isinstance(tensor, QuantisedTensor) or not isinstance(
+        codec := tensor.codec, ScaledCodec
+    ):
+        return tensor
+    marker, entry = (each and each._replace(prefix=prefix) for each in (codec.marker, codec.entry))
+    return replace(tensor, codec=replace(codec, marker=marker, entry=entry))
+
+
+def _is_movable(tensor: Stored) -> bool:
+    """A quantised weight can go to another file if it stays whole and describes itself."""
+    if (quantised := quantised_within(tensor)) is None:
+        return True
+    return quantised is tensor and getattr(quantised.codec, "entry", None) is None
+
+
 def _alone(model: Model, role: str) -> Model:
     checkpoint, component = model.checkpoint, _one(model, role)
-    tensors = {
-        key.removeprefix(component.prefix): checkpoint.tensors[key] for key in component.keys
-    }
+    tensors = _under("", component)
     weights = checkpoint.set_of(component.keys[0]) or checkpoint.sets[0]
     sides = checkpoint.side_files
     if weights.folder:
@@ -113,13 +170,14 @@ def _alone(model: Model, role: str) -> Model:
         sides = {name.removeprefix(start): p for name, p in sides.items() if name.startswith(start)}
     elif component is not model.components[0]:
         # The file's description is of its main component.
-        weights, sides = replace(weights, metadata={}, config=None), {}
+        metadata = {key: text for key, text in weights.metadata.items() if key == LAYER_METADATA}
+        weights, sides = replace(weights, metadata=metadata, config=None), {}
     sets = (replace(weights, folder=""),)
     return Model.of(replace(checkpoint, tensors=tensors, sets=sets, side_files=sides))
 
 
-def _with_taken(model: Model, role: str, path: Path, notes: list[str]) -> Model:
-    checkpoint, donor = model.checkpoint, open_model(path)
+def _with_taken(model: Model, role: str, donor: Model, notes: list[str]) -> Model:
+    checkpoint, path = model.checkpoint, donor.checkpoint.path
     taken = _one(donor, role)
     old = _one(model, taken.role) if _of_role(model, taken.role) else None
     tensors = _without(checkpoint, old.keys if old else ())
@@ -129,8 +187,7 @@ def _with_taken(model: Model, role: str, path: Path, notes: list[str]) -> Model:
         slots = _slots(model, taken.role)
         slot, main = slots[taken.role], model.components[0]
         if not main.prefix:
-            moved = {slots["denoiser"].prefix + key: tensors[key] for key in main.keys}
-            tensors = moved | _without(checkpoint, main.keys)
+            tensors = _under(slots["denoiser"].prefix, main) | _without(checkpoint, main.keys)
     new = _laid_out(taken, slot)
     if old:
         _check_swap(old, new, path)
@@ -162,18 +219,18 @@ def _laid_out(component: Component, slot: Slot) -> dict[str, Stored]:
     stored, tensors = component.checkpoint.tensors, {}
     for name, mosaic in component.checked_view(layout).items():
         terms = stored_terms(mosaic, stored) if mosaic.size else [stored[component.prefix + name]]
-        if len(terms) > 1:
+        if len(terms) > 1 or not _is_movable(terms[0]):
             raise RefusalError(
-                f"{name} would join tensors of different types",
+                f"{name} cannot go into another model in the type that it has here",
                 file=component.checkpoint.path,
-                remedy="Convert this file to one dtype first.",
+                remedy="Convert this file first, with a dtype such as bf16.",
             )
         if not unused.match(name):
-            tensors[slot.prefix + name] = terms[0]
+            tensors[slot.prefix + name] = _moved(terms[0], slot.prefix)
     return tensors
 
 
-def _check_swap(old: Component, new: Mapping[str, Stored], path: Path) -> None:
+def _check_swap(old: Component, new: Mapping[str, Stored], path: Path | None) -> None:
     stored = old.checkpoint.tensors
     for key in old.keys:
         if key in new and squeezed(new[key].shape) != squeezed(stored[key].shape):

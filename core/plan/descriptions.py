@@ -17,7 +17,10 @@ _STALE_HASHES = ("modelspec.hash_sha256", "sshs_model_hash", "sshs_legacy_hash")
 _QUANTISATION = "quantization_config"
 
 
-def redescribed(weights: WeightSet, recipe: Recipe, cast: Cast) -> WeightSet:
+def redescribed(
+    weights: WeightSet, recipe: Recipe, cast: Cast, dtypes: Mapping[str, str]
+) -> WeightSet:
+    """`dtypes` are those of the outputs that do not take the recipe's."""
     metadata = {key: text for key, text in weights.metadata.items() if key not in _STALE_HASHES}
     if LAYER_METADATA in metadata:
         described = json.loads(metadata[LAYER_METADATA])
@@ -27,7 +30,8 @@ def redescribed(weights: WeightSet, recipe: Recipe, cast: Cast) -> WeightSet:
             metadata[LAYER_METADATA] = json.dumps(described | {"layers": layers})
     config = weights.config
     if config is not None:
-        config = _config(config, recipe, weights.prefix, cast)
+        first = next((key for key in cast.tensors if key.startswith(weights.prefix)), "")
+        config = _config(config, dtypes.get(first, recipe.dtype), weights.prefix, cast)
     return replace(weights, metadata=metadata, config=config)
 
 
@@ -41,8 +45,8 @@ def _layer_entries(prefix: str, cast: Cast) -> dict[str, Any]:
     return layers
 
 
-def _config(config: Mapping[str, Any], recipe: Recipe, prefix: str, cast: Cast) -> dict[str, Any]:
-    config, dtype = dict(config), FLOAT_TYPES.get(recipe.dtype)
+def _config(config: Mapping[str, Any], asked: str, prefix: str, cast: Cast) -> dict[str, Any]:
+    config, dtype = dict(config), FLOAT_TYPES.get(asked)
     # transformers computes in the type that its config names, which fp8 cannot be.
     if dtype is not None and dtype.bits >= 16:
         config |= {key: dtype.torch_name for key in ("dtype", "torch_dtype") if key in config}

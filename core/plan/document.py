@@ -18,12 +18,15 @@ from msgspec import Struct
 from ..errors import RefusalError
 from ..units import as_size
 from .block_presets import read_weights
+from .block_weights import BlockWeights
 from .mapping import read_program
+from .model_edits import Components, Merge, MergeEntry
 from .recipe import DEFAULT_MEMORY, AoaSource, LoraEntry, Recipe, Resources, Sharding
 
 VERSION = 1
-JOBS = ("fuse",)
+JOBS = ("fuse", "extract", "lora-merge", "lora-resize", "lora-convert", "diff")
 MAX_LORAS = 1024
+MAX_MODELS = 256
 _NEWER = "It was made by a newer Tensorweld. Update to open it."
 
 
@@ -85,27 +88,74 @@ class Budgets(_Table, frozen=True):
     threads: int | None = None
 
 
+class MergedModel(_Table, frozen=True):
+    path: str
+    weight: float | None = None
+    block_weights: str | list[float] = ""
+    fingerprint: str | None = None
+
+
+class Merging(_Table, frozen=True):
+    method: str = "sum"
+    first_weight: float | None = None
+    density: float = 0.5
+    skip_mismatched: bool = False
+    base: Input | None = None
+    model: list[MergedModel] = []
+
+
+class Parts(_Table, frozen=True):
+    strip: list[str] = []
+    only: str | None = None
+    dtypes: dict[str, str] = {}
+    take: dict[str, Input] = {}
+
+
+class Tool(_Table, frozen=True):
+    rank: int | None = None
+    share: float | None = None
+    to: str | None = None
+    family: str | None = None
+    differences: bool = False
+    embeddings: bool = False
+    skip_mismatched: bool = False
+    tolerance: float = 0.0
+
+
 class Document(_Table, frozen=True):
     version: int
     job: str
     made_with: str | None = None
     model: Input | None = None
+    other: Input | None = None
+    merge: Merging | None = None
+    components: Parts | None = None
     lora: list[Lora] = []
+    tool: Tool | None = None
     aoa: Aoa | None = None
     output: Output | None = None
     metadata: Metadata | None = None
     resources: Budgets | None = None
 
     @property
-    def inputs(self) -> list[Input | Lora]:
+    def inputs(self) -> list[Input | Lora | MergedModel]:
         like = self.aoa.like if self.aoa else None
-        return [each for each in (self.model, *self.lora, like) if each]
+        merge, parts = self.merge or Merging(), self.components or Parts()
+        others = (self.other, *merge.model, merge.base, *parts.take.values())
+        return [each for each in (self.model, *self.lora, like, *others) if each]
 
 
 _TABLES = {
     "": Document,
     "model": Input,
+    "other": Input,
+    "merge": Merging,
+    "merge.base": Input,
+    "merge.model": MergedModel,
+    "components": Parts,
+    "components.take": Input,
     "lora": Lora,
+    "tool": Tool,
     "aoa": Aoa,
     "aoa.like": Input,
     "output": Output,
@@ -133,6 +183,8 @@ def read_document(table: Any) -> Document:
         raise _explained(str(error)) from None
     if len(document.lora) > MAX_LORAS:
         raise RefusalError(f"the recipe is over the limit of {MAX_LORAS:,} LoRAs")
+    if len(document.inputs) - len(document.lora) > MAX_MODELS:
+        raise RefusalError(f"the recipe is over the limit of {MAX_MODELS:,} models")
     return document
 
 
@@ -195,16 +247,36 @@ def to_document(
     )
     memory = None if resources.memory == DEFAULT_MEMORY else resources.memory
     budgets = Budgets(resources.device, memory, resources.vram, resources.threads)
+    merge, edited = recipe.merge, recipe.components
+    merging = merge and Merging(
+        merge.method,
+        _number(merge.first_weight),
+        float(merge.density),
+        merge.skip_mismatched,
+        given(merge.base),
+        [
+            MergedModel(named(e.path), _number(e.weight), str(e.blocks), fingerprints.get(e.path))
+            for e in merge.models
+        ],
+    )
+    take = {role: Input(named(p), fingerprints.get(p)) for role, p in edited.take.items()}
+    parts = Parts(list(edited.strip), edited.only, dict(sorted(edited.dtypes.items())), take)
     return Document(
         VERSION,
         "fuse",
         model=given(recipe.model),
+        merge=merging,
+        components=None if parts == Parts() else parts,
         lora=loras,
         aoa=aoa and Aoa(None, aoa.name, aoa.reverse, aoa.text, given(aoa.like)),
         output=None if output == Output() else output,
         metadata=metadata if edits else None,
         resources=None if budgets == Budgets() else budgets,
     )
+
+
+def _number(value: float | None) -> float | None:
+    return None if value is None else float(value)
 
 
 def to_recipe(document: Document, located: Callable[[str, str | None], Path]) -> Recipe:
@@ -226,6 +298,8 @@ def to_recipe(document: Document, located: Callable[[str, str | None], Path]) ->
         max_shard_size=as_size(output.max_shard_size),
         sharding=Sharding(output.shards or 0, axes) if is_sharded else None,
         metadata=dict.fromkeys(metadata.remove) | metadata.set,
+        merge=document.merge and _merge(document.merge, located),
+        components=_components(document.components or Parts(), located),
         resources=Resources(
             budgets.device,
             as_size(budgets.memory) or DEFAULT_MEMORY,
@@ -235,8 +309,26 @@ def to_recipe(document: Document, located: Callable[[str, str | None], Path]) ->
     )
 
 
+def _merge(table: Merging, located: Callable[[str, str | None], Path]) -> Merge:
+    models = tuple(
+        MergeEntry(located(each.path, each.fingerprint), each.weight, _blocks(each.block_weights))
+        for each in table.model
+    )
+    base = table.base and located(table.base.path, table.base.fingerprint)
+    method = table.method.lower()
+    return Merge(models, method, table.first_weight, base, table.density, table.skip_mismatched)
+
+
+def _components(table: Parts, located: Callable[[str, str | None], Path]) -> Components:
+    take = {role: located(each.path, each.fingerprint) for role, each in table.take.items()}
+    return Components.of(take, table.strip, table.only, table.dtypes)
+
+
+def _blocks(weights: str | list[float]) -> BlockWeights:
+    return read_weights(weights if isinstance(weights, str) else ",".join(map(str, weights)))
+
+
 def _entry(lora: Lora, path: Path) -> LoraEntry:
-    weights = lora.block_weights
     return LoraEntry(
         path,
         lora.strength,
@@ -244,7 +336,7 @@ def _entry(lora: Lora, path: Path) -> LoraEntry:
         lora.skip_absent,
         lora.skip_unmatched,
         {role.lower(): strength for role, strength in lora.component_strengths.items()},
-        read_weights(weights if isinstance(weights, str) else ",".join(map(str, weights))),
+        _blocks(lora.block_weights),
     )
 
 

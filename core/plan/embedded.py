@@ -16,9 +16,10 @@ from ..errors import RefusalError
 from ..storage import Checkpoint, WeightSet
 from ..storage.codecs.scaled import LAYER_METADATA
 from ..storage.folders import LIBRARY_STEMS
-from .document import Document, read_document, to_document
+from .document import Document, read_document
 from .fingerprints import fingerprint
 from .recipe import Recipe, Resources
+from .tool_documents import Job, job_document, only_enabled
 
 RECIPE, HISTORY = "tensorweld.recipe", "tensorweld.history"
 """The job that wrote the file, and a list of the other jobs that fused LoRAs into it."""
@@ -54,7 +55,7 @@ def with_recipe(
                 remedy="It follows from the job. Leave it out of the edits.",
             )
     keeps_header = is_gguf and sets[0].gguf is not None and recipe.dtype == "keep"
-    record = _record(recipe, inputs) if recipe.model and not keeps_header else None
+    record = record_of(recipe, inputs) if recipe.model and not keeps_header else None
     edits = dict(sorted(recipe.metadata.items()))
     edited = []
     for weights in sets:
@@ -72,14 +73,13 @@ def with_recipe(
     return edited
 
 
-def _record(recipe: Recipe, inputs: Mapping[Path, Checkpoint]) -> str:
+def record_of(job: Job, inputs: Mapping[Path, Checkpoint]) -> str:
     """Nothing in it depends on where files lie, on the time or on the budgets."""
-    loras = tuple(entry for entry in recipe.loras if entry.enabled)
-    essence = replace(recipe, loras=loras, output=None, resources=Resources())
-    if recipe.aoa:
-        essence = replace(essence, aoa=replace(recipe.aoa, name=Path(recipe.aoa.name).name))
+    essence = replace(only_enabled(job), output=None, resources=Resources())
+    if isinstance(job, Recipe) and job.aoa:
+        essence = replace(essence, aoa=replace(job.aoa, name=Path(job.aoa.name).name))
     fingerprints = {path: fingerprint(checkpoint) for path, checkpoint in inputs.items()}
-    document = to_document(essence, lambda path: _name(path, inputs.get(path)), fingerprints)
+    document = job_document(essence, lambda path: _name(path, inputs.get(path)), fingerprints)
     return msgspec.json.encode(structs.replace(document, made_with=_program())).decode()
 
 

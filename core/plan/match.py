@@ -15,6 +15,7 @@ from .match_family import adapter_family, judge_family
 from .match_faults import Group, Unplaced
 from .match_placement import Placement
 from .match_places import Place, components_for, find_places, role_of
+from .match_twins import without_other_twin
 from .match_vocabulary import (
     Vocabulary,
     find_vocabulary,
@@ -88,7 +89,8 @@ class Match:
 
 def match_adapter(model: Model, adapter: Adapter) -> Match:
     vocabulary = find_vocabulary(model, adapter)
-    places = find_places(with_head(model, adapter, vocabulary), adapter.layers)
+    meant = without_other_twin(with_head(model, adapter, vocabulary), adapter)
+    places = find_places(meant, adapter.layers)
     if vocabulary:
         resize_for_saved_tokens(model, vocabulary, [each[0] for each in places.values() if each])
     fitted: dict[str, list[Placement]] = {}

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from math import isfinite, prod
+from pathlib import Path
+from types import MappingProxyType
 from typing import NamedTuple
 
 from ..adapters import is_adapter
@@ -32,11 +35,20 @@ class Merged(NamedTuple):
     """`others` are the models that the patches read."""
 
     patches: tuple[Patch, ...] = ()
-    others: tuple[Model, ...] = ()
+    others: Mapping[Path, Model] = MappingProxyType({})
     notes: tuple[str, ...] = ()
 
+    def watching(self, model: Model) -> Model:
+        """With the others' files among its own, so that a job notices if one changes."""
+        files = tuple(file for other in self.others.values() for file in other.checkpoint.files)
+        checkpoint = replace(model.checkpoint, files=model.checkpoint.files + files)
+        return replace(model, checkpoint=checkpoint) if files else model
 
-def merge_patches(model: Model, merge: Merge, seed: int = 0) -> Merged:
+
+def merge_patches(
+    model: Model, merge: Merge, seed: int = 0, spared: Collection[str] = ()
+) -> Merged:
+    """The keys in `spared` stay as the model has them."""
     _check(merge)
     first_weight, *weights = _weights(merge)
     paths = [*(entry.path for entry in merge.models), *filter(None, [merge.base])]
@@ -54,6 +66,8 @@ def merge_patches(model: Model, merge: Merge, seed: int = 0) -> Merged:
     for key, stored in model.checkpoint.tensors.items():
         held = [each.tensors.get(key) for each in found]
         if not any(held[: len(weights)]) or (merge.base and not held[-1]) or 0 in stored.shape:
+            continue
+        if key in spared:
             continue
         if not all(each.dtype.is_weight for each in (stored, *filter(None, held))):
             unmerged.append(key)
@@ -75,7 +89,7 @@ def merge_patches(model: Model, merge: Merge, seed: int = 0) -> Merged:
         notes.append(f"Not weights, so kept from the first model: {listed(unmerged)}.")
     if partial:
         notes.append(f"Merged over the rows and channels that all models have: {listed(partial)}.")
-    return Merged(tuple(patches), tuple(others), tuple(notes))
+    return Merged(tuple(patches), dict(zip(paths, others, strict=True)), tuple(notes))
 
 
 def listed(keys: Sequence[str]) -> str:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from os import PathLike
 from pathlib import Path
 
 from .block_weights import NO_WEIGHTS, BlockWeights
@@ -50,3 +51,18 @@ class Components:
     strip: tuple[str, ...] = ()
     only: str | None = None
     dtypes: Mapping[str, str] = field(default_factory=dict)
+
+    @staticmethod
+    def of(
+        take: Mapping[str, str | PathLike[str]],
+        strip: Iterable[str],
+        only: str | None,
+        dtypes: Mapping[str, str],
+    ) -> Components:
+        """From names in any letter case."""
+        return Components(
+            {role.lower(): Path(path) for role, path in take.items()},
+            tuple(role.lower() for role in ([strip] if isinstance(strip, str) else strip)),
+            only and only.lower(),
+            {role.lower(): dtype.lower() for role, dtype in dtypes.items()},
+        )

@@ -15,12 +15,14 @@ from ..families import Model
 from ..storage import Checkpoint, open_checkpoint
 from .block_presets import read_weights
 from .block_weights import NO_WEIGHTS, BlockWeights
-from .casting import DTYPES, cast
+from .casting import DTYPES, FLOAT_TYPES, cast
+from .components import component_dtypes, edit_components, taken_keys
 from .descriptions import redescribed
 from .embedded import with_recipe
 from .gguf_output import for_gguf, lay_out_gguf, with_gguf_types, writes_gguf
 from .mapping import map_tensors
 from .match import Match, match_adapter
+from .merging import Merged, merge_patches
 from .outputs import lay_out
 from .patches import attach
 from .plan import Plan
@@ -69,17 +71,26 @@ def plan_recipe(recipe: Recipe, model: Model, stack: Sequence[tuple[LoraEntry, A
 def make_plan(recipe: Recipe, model: Model, matches: Sequence[Match]) -> Plan:
     """Plan from files already open. `matches` are those of the enabled LoRAs, in order."""
     check_options(recipe)
+    original, (model, donors, edits) = model, edit_components(model, recipe.components)
+    if model is not original:
+        matches = [match_adapter(model, match.adapter) for match in matches]
     stack = tuple(zip((entry for entry in recipe.loras if entry.enabled), matches, strict=True))
-    attached = attach(model, stack)
+    attached, merged = attach(model, stack), Merged()
+    if recipe.merge:
+        taken = taken_keys(attached.model, recipe.components)
+        merged = merge_patches(attached.model, recipe.merge, recipe.seed, taken)
+    patches = (*merged.patches, *attached.patches)
     like = open_checkpoint(recipe.aoa.like) if recipe.aoa and recipe.aoa.like else None
     checkpoint = attached.model.checkpoint
     is_gguf = writes_gguf(recipe, checkpoint)
     mapped = map_tensors(attached.model, for_gguf(recipe, model) if is_gguf else recipe, like)
-    patched = {key for patch in attached.patches for key in patch.frame.sources}
-    typed = cast(mapped.tensors, recipe, attached.model, patched)
-    opened = [(recipe.model, model.checkpoint), (recipe.aoa and recipe.aoa.like, like)]
+    patched = {key for patch in patches for key in patch.frame.sources}
+    dtypes = component_dtypes(attached.model, recipe.components, mapped.tensors, is_gguf)
+    typed = cast(mapped.tensors, recipe, attached.model, patched, dtypes)
+    opened = [(recipe.model, original.checkpoint), (recipe.aoa and recipe.aoa.like, like)]
+    opened += [*donors.items(), *((path, each.checkpoint) for path, each in merged.others.items())]
     opened += [(entry.path, match.adapter.checkpoint) for entry, match in stack]
-    sets = [redescribed(weights, recipe, typed) for weights in mapped.sets]
+    sets = [redescribed(weights, recipe, typed, dtypes) for weights in mapped.sets]
     sets = with_recipe(
         sets, recipe, {path: each for path, each in opened if path and each}, is_gguf
     )
@@ -90,22 +101,29 @@ def make_plan(recipe: Recipe, model: Model, matches: Sequence[Match]) -> Plan:
     else:
         files, side_files, notes = lay_out(recipe, typed, sets, mapped.side_files, checkpoint)
 
-    inputs = [model.checkpoint, *(match.adapter.checkpoint for match in matches)]
-    paths = [path for each in (*inputs, like) if each for path in _paths(each)]
+    paths = [path for _, each in opened if each for path in _paths(each)]
     paths += [entry.path for entry in recipe.loras]
     if recipe.aoa and recipe.aoa.path:
         paths.append(recipe.aoa.path)
     warnings = (f"{m.adapter.name}: {warning}" for m in matches for warning in m.warnings)
     return Plan(
         recipe=recipe,
-        model=attached.model,
+        model=merged.watching(attached.model),
         stack=stack,
-        patches=attached.patches,
+        patches=patches,
         tensors=typed.tensors,
         encodings=typed.encodings,
         remap=mapped.remap,
         dropped=mapped.dropped,
-        notes=(*warnings, *attached.notes, *mapped.notes, *typed.notes, *notes),
+        notes=(
+            *edits,
+            *merged.notes,
+            *warnings,
+            *attached.notes,
+            *mapped.notes,
+            *typed.notes,
+            *notes,
+        ),
         files=tuple(files),
         side_files=side_files,
         inputs=tuple(paths),
@@ -115,6 +133,8 @@ def make_plan(recipe: Recipe, model: Model, matches: Sequence[Match]) -> Plan:
 def check_options(recipe: Recipe) -> None:
     _check_choice("dtype", recipe.dtype, DTYPES)
     _check_choice("rounding", recipe.rounding, ROUNDINGS)
+    for dtype in recipe.components.dtypes.values():
+        _check_choice("component dtype", dtype, ("keep", *FLOAT_TYPES))
     if recipe.layout is not None:
         _check_choice("layout", recipe.layout, LAYOUTS)
     for entry in recipe.loras:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from .block_weights import NO_WEIGHTS, BlockWeights
+from .model_edits import Components, Merge
 
 LAYOUTS = ("native", "diffusers")
 ROUNDINGS = ("auto", "nearest", "stochastic", "best")
@@ -61,7 +62,8 @@ class Resources:
 
 @dataclass(frozen=True, slots=True)
 class Recipe:
-    """LoRAs apply in order; then the layout changes, the AOA program runs and types are cast.
+    """Components change, models merge and LoRAs apply, in that order. Then the layout changes, the
+    AOA program runs and types are cast.
 
     `metadata` holds edits to the model's entries: a new text, or None to remove one.
     """
@@ -80,3 +82,5 @@ class Recipe:
     force: bool = False
     resources: Resources = Resources()
     metadata: Mapping[str, str | None] = field(default_factory=dict)
+    merge: Merge | None = None
+    components: Components = field(default_factory=Components)

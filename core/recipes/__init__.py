@@ -5,6 +5,7 @@
     opened.recipe, opened.problems         # what is missing or has changed
     opened = opened.with_input(problem, chosen_path)
 
+`open_job` also opens the tools' jobs, which `save_recipe` saves like any other.
 `has_recipe` tells a fused file from any other, and `baked_in` whether a LoRA is already in one.
 All of these read files, so they belong off the UI thread.
 """
@@ -12,7 +13,7 @@ All of these read files, so they belong off the UI thread.
 from ..plan.embedded import is_editable
 from .files import SUFFIX, recipe_text, save_recipe
 from .history import Baked, baked_in, baked_loras, has_recipe
-from .reopening import InputProblem, Reopened, open_recipe, output_after
+from .reopening import InputProblem, Reopened, open_job, open_recipe, output_after
 
 __all__ = [
     "SUFFIX",
@@ -23,6 +24,7 @@ __all__ = [
     "baked_loras",
     "has_recipe",
     "is_editable",
+    "open_job",
     "open_recipe",
     "output_after",
     "recipe_text",

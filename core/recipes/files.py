@@ -11,10 +11,11 @@ import msgspec
 from msgspec import structs
 
 from ..errors import RefusalError
-from ..plan.document import Aoa, Document, read_document, to_document
+from ..plan.document import Aoa, Document, read_document
 from ..plan.fingerprints import fingerprint
 from ..plan.mapping import MAX_PROGRAM_BYTES, read_program
 from ..plan.recipe import AoaSource, Recipe
+from ..plan.tool_documents import Job, input_paths, job_document
 from ..storage import open_checkpoint
 from ..user_files import read_toml, replace_file
 
@@ -23,7 +24,7 @@ _MAX_BYTES = MAX_PROGRAM_BYTES + (1 << 20)
 _INLINE = ("component_strengths", "like", "shard_axes")
 
 
-def save_recipe(recipe: Recipe, path: Path) -> None:
+def save_recipe(recipe: Job, path: Path) -> None:
     """Any state can be saved, finished or not. An earlier file of that name is replaced."""
     check_name(path)
     try:
@@ -38,18 +39,19 @@ def check_name(path: Path) -> None:
         raise RefusalError(f"a recipe's name ends in {SUFFIX}", file=path)
 
 
-def recipe_text(recipe: Recipe, folder: Path) -> str:
+def recipe_text(recipe: Job, folder: Path) -> str:
     """The TOML for a recipe file in this folder."""
     import tomlkit
 
     fingerprints = {path: fingerprint_at(path) for path in input_paths(recipe)}
-    document = to_document(recipe, lambda path: _relative(path, folder), fingerprints)
-    if (aoa := document.aoa) and recipe.aoa and (source := _unchanged_file(recipe.aoa)):
+    document = job_document(recipe, lambda path: _relative(path, folder), fingerprints)
+    program = recipe.aoa if isinstance(recipe, Recipe) else None
+    if (aoa := document.aoa) and program and (source := _unchanged_file(program)):
         linked = Aoa(_relative(source, folder), reverse=aoa.reverse, like=aoa.like)
         document = structs.replace(document, aoa=linked)
     tables: dict[str, Any] = msgspec.to_builtins(document)
     # Strength is what people come to edit, so it is there even when it is 1.
-    if "lora" in tables:
+    if "lora" in tables and document.job in ("fuse", "lora-merge"):
         tables["lora"] = [{"path": "", "strength": 1.0} | lora for lora in tables["lora"]]
     for table in (*tables.get("lora", ()), tables.get("aoa", {}), tables.get("output", {})):
         for key in table.keys() & _INLINE:
@@ -62,12 +64,6 @@ def recipe_text(recipe: Recipe, folder: Path) -> str:
 
 def read_file(path: Path) -> Document:
     return read_document(read_toml(path, _MAX_BYTES))
-
-
-def input_paths(recipe: Recipe) -> list[Path]:
-    """In the order of `Document.inputs`."""
-    like = recipe.aoa.like if recipe.aoa else None
-    return [path for path in (recipe.model, *(each.path for each in recipe.loras), like) if path]
 
 
 def fingerprint_at(path: Path) -> str | None:

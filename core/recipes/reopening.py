@@ -10,15 +10,17 @@ from functools import cached_property
 from itertools import chain
 from os.path import realpath
 from pathlib import Path
-from typing import Literal
+from typing import Generic, Literal, TypeVar
 
 from ..errors import RefusalError, naming_file
-from ..plan.document import to_recipe
 from ..plan.embedded import embedded_document
 from ..plan.planner import check_options
 from ..plan.recipe import Recipe
+from ..plan.tool_documents import Job, input_paths, only_enabled, to_job, with_inputs
 from ..storage import Checkpoint, open_checkpoint
 from . import files
+
+_Job = TypeVar("_Job", bound=Job)
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,33 +38,22 @@ class InputProblem:
 
 
 @dataclass(frozen=True, slots=True)
-class Reopened:
+class Reopened(Generic[_Job]):
     """The recipe of a fused file has no output, and `made_with` names the program that ran it."""
 
-    recipe: Recipe
+    recipe: _Job
     problems: tuple[InputProblem, ...]
     made_with: str | None = None
 
-    def with_input(self, problem: InputProblem, path: Path) -> Reopened:
+    def with_input(self, problem: InputProblem, path: Path) -> Reopened[_Job]:
         """With the file that the person chose. It remains a problem if it is a different one."""
-
-        def swapped(old: Path) -> Path:
-            return path if old == problem.path else old
-
-        recipe, aoa = self.recipe, self.recipe.aoa
-        recipe = replace(
-            recipe,
-            model=recipe.model and swapped(recipe.model),
-            loras=tuple(replace(entry, path=swapped(entry.path)) for entry in recipe.loras),
-            aoa=aoa and replace(aoa, like=aoa.like and swapped(aoa.like)),
-        )
+        recipe = with_inputs(self.recipe, lambda old: path if old == problem.path else old)
         problems = (_problem(path, p.fingerprint) if p == problem else p for p in self.problems)
         return replace(self, recipe=recipe, problems=tuple(filter(None, problems)))
 
     def check(self, *, allow_changed: bool = False) -> None:
         """Refuses if an input that the job would read is missing or has changed."""
-        loras = tuple(entry for entry in self.recipe.loras if entry.enabled)
-        needed = files.input_paths(replace(self.recipe, loras=loras))
+        needed = input_paths(only_enabled(self.recipe))
         remedies = {
             "missing": "Put it beside the recipe, or name its folder with --search.",
             "changed": "Use --allow-changed to go on with it.",
@@ -77,7 +68,16 @@ class Reopened:
             raise RefusalError("\n".join(map(str, problems)), remedy=remedy)
 
 
-def open_recipe(path: Path, library: Iterable[Path] = ()) -> Reopened:
+def open_recipe(path: Path, library: Iterable[Path] = ()) -> Reopened[Recipe]:
+    """As `open_job`, for a job that writes a model."""
+    opened = open_job(path, library)
+    if not isinstance(opened.recipe, Recipe):
+        remedy = "Repeat it with `tensorweld run`."
+        raise RefusalError("this recipe is a tool's, and makes no model", file=path, remedy=remedy)
+    return Reopened(opened.recipe, opened.problems, opened.made_with)
+
+
+def open_job(path: Path, library: Iterable[Path] = ()) -> Reopened[Job]:
     """Open a TOML recipe, or the recipe inside an output: a file or a folder.
 
     An input is looked for where the recipe says, then by name beside `path`, in the current folder
@@ -107,8 +107,9 @@ def open_recipe(path: Path, library: Iterable[Path] = ()) -> Reopened:
             problems[_problem(found, fingerprint)] = None
             return found
 
-        recipe = to_recipe(document, located)
-        check_options(recipe)
+        recipe = to_job(document, located)
+        if isinstance(recipe, Recipe):
+            check_options(recipe)
     return Reopened(recipe, tuple(filter(None, problems)), document.made_with)
 
 

@@ -35,6 +35,7 @@ _PEFT_DIALECTS = ("peft", "diffusers", "diffusers (old)")
 
 class _Placed(NamedTuple):
     model: Model
+    entries: Sequence[LoraEntry]
     matches: list[Match]
     attached: Attached
     targets: list[Target]
@@ -144,7 +145,7 @@ def _place(
         attached = attach(model, list(zip(entries, matches, strict=True)))
         keys = frozenset(key for patch in attached.patches for key in patch.frame.sources)
         targets = find_targets(attached.model, keys, dialect, job.layout, is_folder=is_folder(job))
-        return _Placed(model, matches, attached, targets)
+        return _Placed(model, entries, matches, attached, targets)
 
     if job.model:
         return on(open_model(job.model))
@@ -207,6 +208,7 @@ def _file(
     metadata: Mapping[str, str],
 ) -> LoraFile:
     checkpoints = [match.adapter.checkpoint for match in placed.matches]
+    inputs = {entry.path: each for entry, each in zip(placed.entries, checkpoints, strict=True)}
     notes = [
         f"{match.adapter.name} bundles prompt embeddings, which are left out: "
         f"{', '.join(match.adapter.embeddings)}."
@@ -220,7 +222,7 @@ def _file(
         dialect=dialect,
         steps=steps,
         device=exporter.device(job.resources),
-        inputs=(placed.model.checkpoint, *checkpoints),
+        inputs=inputs | ({job.model: placed.model.checkpoint} if job.model else {}),
         usual_type=usual_type(*checkpoints),
         settings=partial(peft_settings, placed.targets, dialect),
         metadata=metadata,

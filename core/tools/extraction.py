@@ -32,11 +32,12 @@ def extract(job: Extract, *, dry_run: bool = False, **running: Unpack[Running]) 
     # All of the tuned model and none of the base: the merge's patches are the difference.
     whole_way = Merge((MergeEntry(job.tuned, 1.0),), skip_mismatched=job.skip_mismatched)
     merged = merge_patches(base, whole_way)
+    tuned = merged.others[job.tuned]
     keys = frozenset(patch.name for patch in merged.patches)
     if is_folder(job):
         keys &= set(base.components[0].keys)
     targets = find_targets(base, keys, dialect, job.layout, is_folder=is_folder(job))
-    if job.embeddings and is_tied(base) and is_tied(merged.others[0]):
+    if job.embeddings and is_tied(base) and is_tied(tuned):
         # A LoRA on the table does not reach the head that shares it.
         targets += [each._replace(name="lm_head.weight") for each in targets if each.is_table]
     exporter = Exporter(base, merged.patches, dialect, job.seed, running.get("cancel"))
@@ -54,8 +55,8 @@ def extract(job: Extract, *, dry_run: bool = False, **running: Unpack[Running]) 
         dialect=dialect,
         steps=steps,
         device=exporter.device(job.resources),
-        inputs=(base.checkpoint, merged.others[0].checkpoint),
-        usual_type=usual_type(merged.others[0].checkpoint),
+        inputs={job.base: base.checkpoint, job.tuned: tuned.checkpoint},
+        usual_type=usual_type(tuned.checkpoint),
         settings=partial(peft_settings, targets, dialect),
         notes=merged.notes,
     )

@@ -23,10 +23,11 @@ from ..engine.workers import Monitor
 from ..errors import RefusalError, refusing_os_errors
 from ..geometry import Shape
 from ..plan.casting import FLOAT_TYPES
+from ..plan.embedded import RECIPE, record_of
 from ..plan.outputs import is_one_file
 from ..plan.planner import make_plan
 from ..plan.recipe import Recipe
-from ..plan.tool_jobs import LORA_DTYPES, LoraJob
+from ..plan.tool_jobs import LORA_DTYPES, Combine, ConvertLora, Extract, LoraJob, Resize
 from ..storage import Checkpoint, FileTensor, InputFile, Stored, WeightSet
 from ..storage.json_files import json_bytes
 from ..storage.staging import Destination
@@ -97,11 +98,11 @@ class Step(NamedTuple):
 class LoraFile:
     """`settings` gives peft's configuration for each component, from the ranks by layer name."""
 
-    job: LoraJob
+    job: Extract | Combine | Resize | ConvertLora
     dialect: str
     steps: Sequence[Step]
     device: Device
-    inputs: Sequence[Checkpoint]
+    inputs: Mapping[Path, Checkpoint]
     usual_type: DType
     settings: Callable[[Mapping[str, int]], Mapping[str, Settings]]
     metadata: Mapping[str, str] = field(default_factory=dict)
@@ -165,8 +166,8 @@ def _destination(lora: LoraFile, size: int) -> Destination:
             file=job.output,
             remedy="End the output's name in .safetensors.",
         )
-    inputs = [file.path for each in lora.inputs for file in each.files]
-    inputs += [path for each in lora.inputs for path in each.side_files.values()]
+    inputs = [file.path for each in lora.inputs.values() for file in each.files]
+    inputs += [path for each in lora.inputs.values() for path in each.side_files.values()]
     names = [f"{_STEM}.safetensors", CONFIG_FILE, *lora.side_files] if is_folder(job) else None
     return Destination(job.output, 2 * size, inputs, job.force, names)
 
@@ -204,12 +205,13 @@ def _write(
     ranks = {s.name: each.rank for s, each in zip(lora.steps, made, strict=True) if each.rank}
     settings, job = lora.settings(ranks), lora.job
     metadata = {key: text for key, text in lora.metadata.items() if key != METADATA_ENTRY}
+    metadata[RECIPE] = record_of(job, lora.inputs)
     sides: dict[str, Path | bytes] = {}
     if is_folder(job):
         sides = {**lora.side_files, CONFIG_FILE: json_bytes(next(iter(settings.values())))}
     elif settings:
         metadata |= as_metadata(settings)
-    files = tuple(file for each in lora.inputs for file in each.files)
+    files = tuple(file for each in lora.inputs.values() for file in each.files)
     sets = (WeightSet(stem=_STEM, metadata=_with_rank(metadata, ranks)),)
     recipe = Recipe(
         output=job.output, force=job.force, resources=replace(job.resources, device="cpu")
