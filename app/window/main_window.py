@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from pathlib import Path
 
 from PySide6.QtCore import QMimeData, QSize, Qt, QTimer
@@ -16,22 +15,24 @@ from PySide6.QtGui import (
     QShortcut,
 )
 from PySide6.QtWidgets import (
+    QApplication,
     QFileDialog,
     QLabel,
     QMainWindow,
     QMessageBox,
     QStackedWidget,
-    QTabWidget,
     QWidget,
 )
 
+from ...core.units import counted
 from .link import Link
-from .mapping.panel import MappingPanel
-from .state.jobs import Job
+from .menus import Menus
+from .pages import Pages, library_panel
 from .state.session import Topic
-from .theme import logo
-from .widgets.job_panel import JobPanel
+from .theme import apply_theme, colours, logo, theme_named
+from .widgets.controls import local_files
 from .widgets.key_tree import KeyTree
+from .widgets.lazy import LazyPage
 from .widgets.lora_stack import LoraStack
 from .widgets.messages import MessageList
 from .widgets.output_bar import OutputBar
@@ -39,37 +40,46 @@ from .widgets.parts import STRETCH, Label, button, column, framed, row, splitter
 from .widgets.welcome import Welcome
 
 _GAP = 10
-_IDLE_MS = 600
+_IDLE_MS, _KEEP_MS = 600, 2000
 _MOST_NOTICES = 3
+_PANES = {"rows": [330, 640], "columns": [250, 1000, 310]}
 
 
 class MainWindow(QMainWindow):
     def __init__(self) -> None:
         super().__init__()
         self.setAcceptDrops(True)
-        self.resize(self.screen().availableSize().boundedTo(QSize(1440, 900)))
         link = self.link = Link(self)
         session = self.session = link.session
-        self._shown_job: Job | None = None
 
-        self.notices = MessageList(lambda action: session.edit(**action.edits), session.dismiss)
+        self.notices = MessageList(session.take, session.dismiss)
         self.welcome = Welcome(link, self.choose_files, self.choose_folder)
-        self.key_tree = KeyTree(link)
-        self.mapping, self.job_panel = MappingPanel(link), JobPanel(link)
-        self.tabs = QTabWidget()
-        self.tabs.addTab(self.mapping, "Mapping")
-        self.tabs.addTab(self.job_panel, "Job")
+        self.library, self.key_tree, self.tabs = (
+            LazyPage(link, library_panel),
+            KeyTree(link),
+            Pages(link),
+        )
+        self.library.setMinimumWidth(220)
+        self.job_panel = self.tabs.jobs
         self.stack = LoraStack(link)
         self.stack.add_requested.connect(lambda: self.choose_files(as_loras=True))
+        self.stack.blocks_requested.connect(self._show_blocks)
         self.output_bar = OutputBar(link)
+        tip = "Browse your models and LoRAs (Ctrl+B)"
+        self.library_switch = button("Library", None, "quiet", "books", tip)
+        self.library_switch.setCheckable(True)
+        self.library_switch.toggled.connect(self.library.setVisible)
+        self.menus = Menus(self)
 
-        tab_panel = framed(column(self.tabs), "panel")
-        workbench = splitter(Qt.Orientation.Vertical, {self.key_tree: 380, tab_panel: 560})
-        self._pages = QStackedWidget()
-        self._pages.addWidget(self.welcome)
-        self._pages.addWidget(workbench)
-        body = splitter(Qt.Orientation.Horizontal, {self._pages: 1000, self.stack: 330})
-        body.setStretchFactor(0, 1)
+        self._top, self._tab_panel = QStackedWidget(), framed(column(self.tabs), "panel")
+        self._top.addWidget(self.welcome)
+        self._top.addWidget(self.key_tree)
+        rows = zip((self._top, self._tab_panel), _PANES["rows"], strict=True)
+        workbench = splitter(Qt.Orientation.Vertical, dict(rows))
+        columns = zip((self.library, workbench, self.stack), _PANES["columns"], strict=True)
+        body = splitter(Qt.Orientation.Horizontal, dict(columns))
+        body.setStretchFactor(1, 1)
+        self._splitters = {"rows": workbench, "columns": body}
         layout = column(
             self._header(),
             self.notices,
@@ -81,44 +91,83 @@ class MainWindow(QMainWindow):
         layout.setStretchFactor(body, 1)
         self.setCentralWidget(content := framed(layout))
         content.setFocus()
-        self._add_shortcuts()
+        QShortcut(QKeySequence("Esc"), self, session.cancel)
+        self._restore_layout()
+        QApplication.styleHints().colorSchemeChanged.connect(self._follow_theme)
 
         self._idle = QTimer(self, singleShot=True, interval=_IDLE_MS)
         self._idle.timeout.connect(self.warm_up)
         self._is_warm = False
         link.watch(self._wait_for_idle, *Topic)
-        link.watch(self._show_page, Topic.RECIPE, Topic.INPUTS)
+        keeping = QTimer(self, singleShot=True, interval=_KEEP_MS)
+        keeping.timeout.connect(session.document.keep_copy)
+        link.watch(keeping.start, Topic.RECIPE, Topic.DOCUMENT)
+        link.watch(self._show_page, Topic.RECIPE, Topic.INPUTS, Topic.JOB, Topic.DOCUMENT)
         link.watch(self._show_notices, Topic.NOTICES)
-        link.watch(self._show_job, Topic.JOB)
 
     def _header(self) -> QWidget:
         mark = QLabel()
         mark.setPixmap(logo().pixmap(22, 22))
-        tools = (
-            button("Open", self.choose_files, "quiet", "file-plus", "Open files (Ctrl+O)"),
-            button("Open folder", self.choose_folder, "quiet", "folder-open", "Ctrl+Shift+O"),
+        menus = column(STRETCH, self.menus, STRETCH, spacing=0)
+        opening = button("Open", self.choose_files, "quiet", "file-plus", "Open files (Ctrl+O)")
+        parts = (
+            mark,
+            4,
+            Label("Tensorweld", "title"),
+            12,
+            menus,
+            STRETCH,
+            self.library_switch,
+            opening,
         )
-        name = Label("Tensorweld", "title")
-        return framed(row(mark, 4, name, STRETCH, *tools, spacing=4, margins=(2, 0, 0, 0)))
+        return framed(row(*parts, spacing=4, margins=(2, 0, 0, 0)))
 
-    def _add_shortcuts(self) -> None:
-        actions: dict[str, Callable[[], object]] = {
-            "Ctrl+O": self.choose_files,
-            "Ctrl+Shift+O": self.choose_folder,
-            "Ctrl+L": lambda: self.choose_files(as_loras=True),
-            "Ctrl+F": lambda: (self.key_tree.filter.setFocus(), self.key_tree.filter.selectAll()),
-            "Ctrl+Return": self.output_bar.start_job,
-            "Ctrl+Enter": self.output_bar.start_job,
-            "Esc": self.session.cancel,
-            "Ctrl+Q": self.close,
-        }
-        for position in range(self.tabs.count()):
-            actions[f"Ctrl+{position + 1}"] = lambda tab=position: self.tabs.setCurrentIndex(tab)
-        for keys, action in actions.items():
-            QShortcut(QKeySequence(keys), self, action)
+    def _restore_layout(self) -> None:
+        settings, room = self.session.settings, self.screen().availableSize()
+        sizes = {k: [max(1, min(n, 1 << 14)) for n in v] for k, v in settings.layout.items()}
+        self.resize(room.boundedTo(QSize(*[*sizes.get("window", ()), 1440, 900][:2])))
+        if settings.maximised:
+            self.setWindowState(Qt.WindowState.WindowMaximized)
+        for name, panes in self._splitters.items():
+            if len(sizes.get(name, ())) == panes.count():
+                panes.setSizes(sizes[name])
+        self.library.hide()
+        if settings.show_library:
+            # The window is painted first.
+            QTimer.singleShot(1, self, lambda: self.library_switch.setChecked(True))
+
+    def _remember_layout(self) -> None:
+        settings, size = self.session.settings, self.normalGeometry().size()
+        settings.maximised, settings.show_library = (
+            self.isMaximized(),
+            self.library_switch.isChecked(),
+        )
+        settings.layout["window"] = [size.width(), size.height()]
+        for name, panes in self._splitters.items():
+            usual = settings.layout.get(name, [])
+            usual = usual if len(usual) == panes.count() else _PANES[name]
+            if sum(map(bool, sizes := panes.sizes())) > 1:  # a hidden pane has none
+                settings.layout[name] = [new or old for new, old in zip(sizes, usual, strict=True)]
+
+    def set_theme(self, name: str) -> None:
+        self.session.settings.theme = name
+        self._follow_theme()
+
+    def _follow_theme(self) -> None:
+        theme, application = theme_named(self.session.settings.theme), QApplication.instance()
+        if theme is not colours() and isinstance(application, QApplication):
+            apply_theme(application, theme)
+
+    def search_library(self) -> None:
+        self.library_switch.setChecked(True)
+        self.library.panel.search.take_focus()
+
+    def _show_blocks(self, path: Path) -> None:
+        self.tabs.reveal(self.tabs.blocks)
+        self.tabs.blocks.panel.show_lora(path)
 
     def choose_files(self, *, as_loras: bool = False) -> None:
-        title = "Add LoRAs" if as_loras else "Open a model, LoRAs or an AOA program"
+        title = "Add LoRAs" if as_loras else "Open a model, LoRAs, a recipe or a workflow"
         names, _ = QFileDialog.getOpenFileNames(self, title)
         self.session.open(map(Path, names), as_loras=as_loras)
 
@@ -137,28 +186,30 @@ class MainWindow(QMainWindow):
             self._idle.start()
 
     def _show_page(self) -> None:
-        model, recipe = self.session.inputs.model, self.session.recipe
-        self._pages.setCurrentIndex(1 if model else 0)
-        for panel in (self.stack, self.output_bar):
-            panel.setVisible(bool(recipe.model or recipe.loras))
-        self.setWindowTitle(f"{model.checkpoint.name} – Tensorweld" if model else "Tensorweld")
+        session = self.session
+        model, recipe, document = session.inputs.model, session.recipe, session.document
+        self._top.setCurrentIndex(1 if model else 0)
+        self._tab_panel.setVisible(bool(model or session.queue.jobs))
+        self.stack.setVisible(bool(recipe.model or recipe.loras))
+        self.output_bar.setVisible(bool(recipe.model or recipe.loras or session.queue.jobs))
+        name = model and model.checkpoint.name
+        name = f"{document.path.name}{'*' * document.is_unsaved}" if document.path else name
+        self.setWindowTitle(f"{name} – Tensorweld" if name else "Tensorweld")
 
     def _show_notices(self) -> None:
         self.notices.show_messages(self.session.notices[:_MOST_NOTICES])
-
-    def _show_job(self) -> None:
-        if self.session.job is not self._shown_job:
-            self._shown_job = self.session.job
-            self.tabs.setCurrentWidget(self.job_panel)
 
     def dragEnterEvent(self, event: QDragEnterEvent) -> None:
         self.dragMoveEvent(event)
 
     def dragMoveEvent(self, event: QDragMoveEvent) -> None:
-        if _local_files(event.mimeData()):
+        data = event.mimeData()
+        if event.source() and self._is_on(self.library, event):
+            event.ignore()
+        elif local_files(data) or (data.hasText() and not data.hasUrls()):
             event.setDropAction(Qt.DropAction.CopyAction)
             event.accept()
-            is_on_stack = self._is_on_stack(event)
+            is_on_stack = self._is_on(self.stack, event)
             self._mark_targets(*([self.stack] if is_on_stack else [self.welcome, self.key_tree]))
 
     def dragLeaveEvent(self, event: QDragLeaveEvent) -> None:
@@ -166,29 +217,38 @@ class MainWindow(QMainWindow):
 
     def dropEvent(self, event: QDropEvent) -> None:
         self._mark_targets()
-        self.session.open(_local_files(event.mimeData()), as_loras=self._is_on_stack(event))
+        folders = [path for path in local_files(event.mimeData()) if path.is_dir()]
+        if folders and self._is_on(self.library, event):
+            self.session.shelf.change_folders(add=folders)
+        else:
+            self.take(event.mimeData(), as_loras=self._is_on(self.stack, event))
         # Accepting a move would tell a file manager to delete the original.
         event.setDropAction(Qt.DropAction.CopyAction)
         event.accept()
 
-    def _is_on_stack(self, event: QDropEvent) -> bool:
-        point = self.stack.mapFrom(self, event.position().toPoint())
-        return self.stack.isVisible() and self.stack.rect().contains(point)
+    def take(self, data: QMimeData, *, as_loras: bool = False) -> None:
+        """Files, or else a prompt or workflow, that were dropped or pasted."""
+        if paths := local_files(data):
+            self.session.open(paths, as_loras=as_loras)
+        else:
+            self.session.opener.paste(data.text())
+
+    def _is_on(self, panel: QWidget, event: QDropEvent) -> bool:
+        point = panel.mapFrom(self, event.position().toPoint())
+        return panel.isVisible() and panel.rect().contains(point)
 
     def _mark_targets(self, *targets: QWidget) -> None:
         for panel in (self.welcome, self.key_tree, self.stack):
             styled(panel, active=panel in targets)
 
     def closeEvent(self, event: QCloseEvent) -> None:
-        question = "A job is running. Stop it and close? Nothing will be written."
+        pending = counted(len(self.session.queue.pending), "job")
+        question = f"Stop {pending} and close? What is unfinished will not be written."
         if self.session.is_running and (
             QMessageBox.question(self, "Tensorweld", question) != QMessageBox.StandardButton.Yes
         ):
             event.ignore()
             return
+        self._remember_layout()
         self.hide()
         self.session.close()
-
-
-def _local_files(data: QMimeData) -> list[Path]:
-    return [Path(url.toLocalFile()) for url in data.urls() if url.isLocalFile()]

@@ -8,8 +8,11 @@ from functools import cache
 from importlib.resources import files
 from string import Template
 
+from PySide6.QtCore import Qt
 from PySide6.QtGui import QColor, QFont, QFontDatabase, QIcon, QImage, QPalette, QPixmap
 from PySide6.QtWidgets import QApplication
+
+from .state.settings import load_settings
 
 _RESOURCES = files("tensorweld.resources")
 _ICONS = tomllib.loads((_RESOURCES / "icons.toml").read_text("utf-8"))
@@ -18,7 +21,11 @@ _FONT_PIXELS = 13
 
 @dataclass(frozen=True, slots=True)
 class Theme:
-    """`series` tell LoRAs and plotted lines apart, also for the colour-blind."""
+    """`series` tell LoRAs and plotted lines apart, also for the colour-blind.
+
+    `heat` and `diverging` are the stops of maps, which vary in lightness and from blue to yellow or
+    orange for the same reason. `fault` marks NaN and infinity on them.
+    """
 
     window: str
     panel: str
@@ -39,6 +46,9 @@ class Theme:
     warning_wash: str
     error_wash: str
     series: tuple[str, ...]
+    heat: tuple[str, ...]
+    diverging: tuple[str, ...]
+    fault: str
 
     def lora(self, position: int) -> str:
         return self.series[position % len(self.series)]
@@ -64,6 +74,34 @@ DARK = Theme(
     warning_wash="#2d2921",
     error_wash="#32242a",
     series=("#f2a25c", "#56c9c1", "#c79bf2", "#e3d56a", "#f08fb4", "#9bd07a"),
+    heat=("#1c2236", "#2b3f7e", "#2a7198", "#2fa494", "#8ed071", "#f7e967"),
+    diverging=("#8cc4ff", "#3a6cab", "#232730", "#a8622c", "#ffc078"),
+    fault="#ffffff",
+)
+
+LIGHT = Theme(
+    window="#eceef2",
+    panel="#ffffff",
+    raised="#f3f4f7",
+    field="#fafbfc",
+    border="#dfe2e8",
+    strong_border="#c2c8d2",
+    text="#1b2029",
+    muted="#586273",
+    faint="#808999",
+    accent="#2563d0",
+    accent_hover="#1c50ad",
+    on_accent="#ffffff",
+    selected="#dbe7fb",
+    good="#12794e",
+    warning="#8f5e00",
+    error="#bf2f2a",
+    warning_wash="#fcf3dc",
+    error_wash="#fce9e7",
+    series=("#d2691a", "#0c8f88", "#8a52cc", "#9a8700", "#cf4a82", "#4f9226"),
+    heat=("#f1f3e2", "#bfe3b8", "#62bfbf", "#2c8cbb", "#2a52a0", "#16235e"),
+    diverging=("#1c4f9c", "#7fb0e0", "#f0f1f3", "#efac6b", "#a8480c"),
+    fault="#000000",
 )
 
 _current = DARK
@@ -73,9 +111,16 @@ def colours() -> Theme:
     return _current
 
 
-def apply_theme(application: QApplication, theme: Theme = DARK) -> None:
+def theme_named(name: str) -> Theme:
+    """Any name but "light" and "dark" follows the system, and is dark if that has no wish."""
+    is_system_light = QApplication.styleHints().colorScheme() == Qt.ColorScheme.Light
+    return {"light": LIGHT, "dark": DARK}.get(name, LIGHT if is_system_light else DARK)
+
+
+def apply_theme(application: QApplication, theme: Theme | None = None) -> None:
+    """A widget that keeps a colour or an icon has a method `retint`, which this calls."""
     global _current
-    _current = theme
+    theme = _current = theme or theme_named(load_settings().theme)
     application.setStyle("Fusion")
     font = application.font()
     font.setFamilies(
@@ -96,6 +141,9 @@ def apply_theme(application: QApplication, theme: Theme = DARK) -> None:
     application.setPalette(palette)
     sheet = Template((_RESOURCES / "window.qss").read_text("utf-8"))
     application.setStyleSheet(sheet.substitute(asdict(theme)))
+    for widget in application.allWidgets():
+        if retint := getattr(type(widget), "retint", None):
+            retint(widget)
 
 
 def icon(name: str, colour: str | None = None) -> QIcon:
@@ -118,6 +166,12 @@ def _drawn(name: str, colour: str) -> QPixmap:
 
 def logo() -> QIcon:
     return QIcon(str(_RESOURCES / "tensorweld.svg"))
+
+
+def small_font() -> QFont:
+    font = QApplication.font()
+    font.setPixelSize(_FONT_PIXELS - 2)
+    return font
 
 
 def code_font() -> QFont:

@@ -1,8 +1,9 @@
-"""How quickly the window opens, lists keys and redraws, and how long it stalls in a fuse.
+"""How quickly the window opens, lists keys and a library, redraws, and how long it stalls in a fuse.
 
 python -m tests.benchmarks.bench_window   (under xvfb-run, or with QT_QPA_PLATFORM=offscreen)
 """
 
+import os
 import statistics
 import subprocess
 import sys
@@ -41,7 +42,13 @@ def make_files(folder):
 
     full, small = flux_shapes(19, 38, 3072), flux_shapes(1, 2, 3072)
     write_sparse(folder / "full.safetensors", full)
-    save_file(random_lora(full, rank=1), folder / "full-lora.safetensors")
+    for seed in range(5):
+        save_file(random_lora(full, rank=1, seed=seed), folder / f"lora-{seed}.safetensors")
+    save_file(random_lora(flux_shapes(1, 1)), original := folder / "tiny-lora")
+    for number in range(5000):
+        path = folder / "library" / str(number % 50) / f"style_{number}.safetensors"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        os.link(original, path)
     write_random_model(folder / "small.safetensors", small)
     save_file(random_lora(small, rank=32), folder / "small-lora.safetensors")
     experts = (f"layers.{n // 1000}.experts.{n % 1000}.weight" for n in range(100_000))
@@ -63,7 +70,8 @@ def measure(folder):
     from tensorweld.app.window.main_window import MainWindow
     from tensorweld.app.window.state.outputs import starting_programs
     from tensorweld.core import Report
-    from tests.app.window.driving import drop, send_drop, settle
+    from tensorweld.core.library import save_folders
+    from tests.app.window.driving import drop, page, send_drop, settle
 
     application = QApplication([])
     prepare(application)
@@ -88,18 +96,32 @@ def measure(folder):
         lambda: send_drop(window, [folder / "full.safetensors"]), window.key_tree.view.isVisible
     )
     results = [check_target("ms from drop to a 24 GB model's keys", listed, at_most=300)]
-    drop(window, folder / "full-lora.safetensors")
-    session.edit(aoa=next(starting_programs(session.inputs.model.model))[1])
+    drop(window, *sorted(folder.glob("lora-*")))
     window.warm_up()
     settle(window)
-    editor = window.mapping.editor
+    slider, (grid,) = (
+        next(iter(window.stack.cards.values())).strength.slider,
+        page(window, "impact").grids,
+    )
+    moves = []
+    for value in range(5, 200, 5):
+        before = grid.shares
+        moves.append(timed(lambda value=value: slider.setValue(value)))
+        assert (grid.shares != before).any() and grid.isVisible()
+        time.sleep(0.016)
+    print(f"         slowest of {len(moves)} slider moves: {max(moves):.1f} ms")
+    results += [check_target("ms from slider to map", statistics.median(moves), at_most=16)]
+    session.edit(loras=session.recipe.loras[:1])
+    session.edit(aoa=next(starting_programs(session.inputs.model.model))[1])
+    mapping = page(window, "mapping")
+    editor = mapping.editor
     editor.setFocus()
     editor.moveCursor(editor.textCursor().MoveOperation.EndOfLine)
     redraws = [
         timed(lambda: editor.insertPlainText("x"), lambda: session.preview.recipe is session.recipe)
         for _ in range(2 * REPEATS)
     ]
-    assert not window.mapping.diagram.is_stale
+    assert not mapping.diagram.is_stale
     results += [check_target("ms from edit to redraw", statistics.median(redraws), at_most=100)]
 
     session.edit(loras=(), aoa=None)
@@ -123,15 +145,33 @@ def measure(folder):
     ]
     results += [check_target("ms to filter 100,000 keys, slowest", max(filters), at_most=100)]
     window.close()
+
+    save_folders([folder / "library"])
+    for label, rows, limit in (("first rows", 1, 500), ("all rows, from the cache", 5000, 1000)):
+        window = MainWindow()
+        window.show()
+        settle(window)
+
+        def is_listed(window=window, rows=rows):
+            items = window.library.panel.view.rows.items
+            return len(items) >= rows and (rows == 1 or items[-1].kind == "lora")
+
+        listed = timed(lambda w=window: w.library_switch.setChecked(True), is_listed)
+        results += [check_target(f"ms to the library's {label}", listed, at_most=limit)]
+        settle(window, 600)
+        window.library_switch.setChecked(False)
+        window.close()
     return all(results)
 
 
 def main():
     if len(sys.argv) > 1:
         return measure(Path(sys.argv[1]))
-    seconds = statistics.median(start_up() for _ in range(REPEATS))
-    is_quick = check_target("seconds until the window is painted", seconds, at_most=1)
     with scratch_folder() as folder:
+        for kind in ("CONFIG", "STATE", "CACHE"):
+            os.environ[f"XDG_{kind}_HOME"] = str(folder / kind)
+        seconds = statistics.median(start_up() for _ in range(REPEATS))
+        is_quick = check_target("seconds until the window is painted", seconds, at_most=1)
         make_files(folder)
         child = subprocess.run([sys.executable, "-m", __spec__.name, folder], check=False)
     return is_quick and not child.returncode

@@ -116,6 +116,9 @@ class Editor(QPlainTextEdit):
         cursor.insertText(text)
         self.moveCursor(QTextCursor.MoveOperation.Start)
 
+    def retint(self) -> None:
+        self._highlighter.rehighlight()
+
     def mark(
         self, error: AoaError | None, selected: Collection[int], hovered: Collection[int]
     ) -> None:

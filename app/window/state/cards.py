@@ -12,7 +12,7 @@ from ....core.plan.match import Match
 from ....core.plan.recipe import LoraEntry
 from ....core.units import counted
 from .inputs import OpenLora
-from .wording import Action, Message, Tone, joined, refusal_message
+from .wording import Action, Message, Tone, joined, refusal_message, strength_text
 
 TEXT = "text"
 
@@ -64,9 +64,16 @@ def describe_lora(entry: LoraEntry, lora: OpenLora | RefusalError | None) -> Lor
         joined(" + ".join(adapter.kinds[:2]), rank and f"rank {rank}", lora.family),
         adapter.trigger_words,
         tuple((label, text) for label, text in facts.items() if text),
-        tuple(_messages(entry, match)) if match and entry.enabled else (),
+        (*_messages(entry, match), *_fused_before(lora)) if match and entry.enabled else (),
         has_text_part=len(parts) == 2,
     )
+
+
+def _fused_before(lora: OpenLora) -> Iterator[Message]:
+    if lora.baked:
+        strengths = " and ".join(strength_text(each.strength) for each in lora.baked)
+        text = f"Already fused into this model at {strengths}."
+        yield Message("warning", text, "Fusing it again adds to that.")
 
 
 def _messages(entry: LoraEntry, match: Match) -> Iterator[Message]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
@@ -10,10 +11,15 @@ from pathlib import Path
 from ....core.adapters import Adapter, adapter_from, is_adapter
 from ....core.errors import RefusalError
 from ....core.families import Model
+from ....core.plan.components import edit_components
+from ....core.plan.document import Document
+from ....core.plan.embedded import embedded_document
 from ....core.plan.mapping import read_program
 from ....core.plan.match import Match, match_adapter
 from ....core.plan.match_family import adapter_family
+from ....core.plan.model_edits import Components
 from ....core.plan.recipe import AoaSource, Recipe
+from ....core.recipes import Baked, baked_in
 from ....core.storage import Checkpoint, InputFile, open_checkpoint
 from .keys import KeyIndex
 
@@ -25,6 +31,7 @@ class OpenModel:
     model: Model
     family: str | None
     keys: KeyIndex
+    made_by: Document | None
 
     @property
     def checkpoint(self) -> Checkpoint:
@@ -33,11 +40,12 @@ class OpenModel:
 
 @dataclass(frozen=True, eq=False)
 class OpenLora:
-    """`match` is None until there is a model."""
+    """`match` is None until there is a model. `baked` are the times it was fused into that one."""
 
     adapter: Adapter
     family: str | None
     match: Match | None = None
+    baked: tuple[Baked, ...] = ()
 
     @property
     def checkpoint(self) -> Checkpoint:
@@ -46,8 +54,11 @@ class OpenLora:
 
 @dataclass(frozen=True)
 class Inputs:
+    """`target` is the model with its components edited, which is what the LoRAs must fit."""
+
     model: OpenModel | None = None
     loras: Mapping[Path, OpenLora | RefusalError] = field(default_factory=dict)
+    target: Model | None = None
 
 
 class Files:
@@ -55,6 +66,7 @@ class Files:
 
     def __init__(self) -> None:
         self._opened: dict[Path, OpenModel | OpenLora] = {}
+        self._edited: tuple[object, Model] | None = None
         self._matched = lru_cache(maxsize=32)(_matched)
 
     def recognise(self, path: Path) -> OpenModel | OpenLora | AoaSource | RefusalError:
@@ -75,9 +87,19 @@ class Files:
         model = self._open(recipe.model) if recipe.model else None
         if isinstance(model, OpenLora):
             raise RefusalError("this is a LoRA, not a model", file=recipe.model)
-        return Inputs(model, {each.path: self._lora(each.path, model) for each in recipe.loras})
+        target = model and self._target(model.model, recipe.components)
+        return Inputs(model, {e.path: self._lora(e.path, target) for e in recipe.loras}, target)
 
-    def _lora(self, path: Path, model: OpenModel | None) -> OpenLora | RefusalError:
+    def _target(self, model: Model, edits: Components) -> Model:
+        """Edits that cannot be made are left out here, and the plan refuses them."""
+        if (edited := self._edited) is None or edited[0] != (model, edits):
+            try:
+                edited = self._edited = (model, edits), edit_components(model, edits)[0]
+            except RefusalError:
+                return model
+        return edited[1]
+
+    def _lora(self, path: Path, model: Model | None) -> OpenLora | RefusalError:
         try:
             lora = self._open(path)
             if isinstance(lora, OpenModel):
@@ -97,12 +119,16 @@ class Files:
             _ = adapter.dialect, adapter.kinds, adapter.ranks, adapter.trigger_words
             opened = OpenLora(adapter, adapter_family(adapter))
         else:
-            model = Model.of(checkpoint)
-            opened = OpenModel(model, model.title, KeyIndex(checkpoint.tensors))
+            model, made_by = Model.of(checkpoint), None
+            with suppress(RefusalError):  # a model is usable whatever its recipe says
+                made_by = embedded_document(checkpoint)
+            opened = OpenModel(model, model.title, KeyIndex(checkpoint.tensors), made_by)
         self._opened[path] = opened
         return opened
 
 
-def _matched(lora: OpenLora, model: OpenModel) -> OpenLora:
-    match = match_adapter(model.model, lora.adapter)
-    return OpenLora(lora.adapter, match.family_title, match)
+def _matched(lora: OpenLora, model: Model) -> OpenLora:
+    match = match_adapter(model, lora.adapter)
+    return OpenLora(
+        lora.adapter, match.family_title, match, baked_in(model.checkpoint, lora.checkpoint)
+    )

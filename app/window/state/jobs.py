@@ -5,16 +5,23 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from ....core.engine.report import Report
 from ....core.errors import CancelledError, RefusalError
 from ....core.plan.recipe import Recipe
+from ....core.plan.tool_jobs import Compare, ToolJob
 from .inputs import Files
 from .preview import plan_of
 
 if TYPE_CHECKING:
     from ....core.engine.workers import Progress
+    from ....core.tools import Comparison, ToolReport
+
+    Outcome = Report | ToolReport | Comparison | RefusalError | CancelledError
+
+Work = Recipe | ToolJob
 
 _SPEED_OVER = 0.5
 
@@ -30,13 +37,23 @@ class Sample(NamedTuple):
 
 @dataclass(eq=False)
 class Job:
-    """`outcome` is None while it runs."""
+    """`outcome` is None until it ends. `made_from` is the window's recipe when it was queued."""
 
-    recipe: Recipe
+    recipe: Work
+    made_from: Recipe
+    has_started: bool = False
     cancel: threading.Event = field(default_factory=threading.Event)
     progress: Progress | None = None
     samples: list[Sample] = field(default_factory=list)
-    outcome: Report | RefusalError | CancelledError | None = None
+    outcome: Outcome | None = None
+
+    @property
+    def output(self) -> Path | None:
+        return None if isinstance(self.recipe, Compare) else self.recipe.output
+
+    @property
+    def has_succeeded(self) -> bool:
+        return self.outcome is not None and not isinstance(self.outcome, Exception)
 
     def record(self, progress: Progress) -> None:
         self.progress = progress
@@ -46,14 +63,16 @@ class Job:
         self.samples.append(Sample(progress.seconds, progress.done, speed, progress.memory.held))
 
 
-def run_job(
-    job: Job, files: Files, progress: Callable[[Progress], object]
-) -> Report | CancelledError:
-    from ....core.engine.executor import execute
-
-    plan = plan_of(job.recipe, files.inputs(job.recipe))
+def run_job(job: Job, files: Files, progress: Callable[[Progress], object]) -> Outcome:
     try:
-        return execute(plan, progress=progress, cancel=job.cancel)
+        if isinstance(job.recipe, Recipe):
+            from ....core.engine.executor import execute
+
+            plan = plan_of(job.recipe, files.inputs(job.recipe))
+            return execute(plan, progress=progress, cancel=job.cancel)
+        from ....core.tools import run_tool
+
+        return run_tool(job.recipe, progress=progress, cancel=job.cancel)
     except CancelledError as cancelled:
         return cancelled
 

@@ -16,9 +16,13 @@ from ....core.storage.codecs import WRITABLE_BLOCKS
 from .keys import Node
 from .slices import SliceMap
 
+_FILE_SUFFIXES = (".safetensors", ".sft", ".gguf", ".ckpt", ".pt", ".pth", ".bin")
 
-def suggest_output(recipe: Recipe, checkpoint: Checkpoint, taken: Path | None = None) -> Path:
-    """A free name beside the model: a folder for a folder, and else a file."""
+
+def suggest_output(
+    recipe: Recipe, checkpoint: Checkpoint, taken: Collection[Path] = (), folder: Path | None = None
+) -> Path:
+    """A free name, by default beside the model: a folder for a folder, and else a file."""
     place = (checkpoint.path or Path("model")).absolute()
     in_folder = bool(checkpoint.side_files) or place.is_dir()
     if in_folder and not place.is_dir():
@@ -28,14 +32,24 @@ def suggest_output(recipe: Recipe, checkpoint: Checkpoint, taken: Path | None = 
         place = Path.home() / place.parent.parent.name.rpartition("--")[2]
     if recipe.dtype in WRITABLE_BLOCKS or (recipe.dtype == "keep" and checkpoint.sets[0].gguf):
         suffix = ".gguf"
-    elif recipe.max_shard_size or (in_folder and recipe.dtype != FP8_SCALED):
+    elif recipe.max_shard_size or recipe.sharding or (in_folder and recipe.dtype != FP8_SCALED):
         suffix = ""
     else:
         suffix = ".safetensors"
     stem = place.name if in_folder else place.stem.removesuffix(".safetensors.index")
-    stem += "-fused" if recipe.loras else "-converted"
-    paths = (place.with_name(f"{stem}{f'-{n}' * (n > 1)}{suffix}") for n in count(1))
-    return next(path for path in paths if path != taken and not os.path.lexists(path))
+    job = "merged" if recipe.merge else "fused" if recipe.loras else "converted"
+    stem += f"-{recipe.components.only or job}"
+    return free_path(folder or place.parent, stem, suffix, taken)
+
+
+def free_path(folder: Path, stem: str, suffix: str, taken: Collection[Path]) -> Path:
+    paths = (folder / f"{stem}{f'-{n}' * (n > 1)}{suffix}" for n in count(1))
+    return next(path for path in paths if path not in taken and not os.path.lexists(path))
+
+
+def split_name(path: Path) -> tuple[str, str]:
+    """Stem and suffix. A dot in a folder's name, as in Wan2.2, starts no suffix."""
+    return (path.stem, path.suffix) if path.suffix.lower() in _FILE_SUFFIXES else (path.name, "")
 
 
 def is_kept_wide(key: str, recipe: Recipe, slices: SliceMap | None) -> bool:

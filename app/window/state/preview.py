@@ -16,7 +16,7 @@ from .slices import SliceMap
 @dataclass(frozen=True, eq=False)
 class Preview:
     """`refusal` is whatever stops the job. `slices` are there even so, unless the mapping itself
-    is at fault, and then `mapping_refusal` says how. LoRAs change `changed` outputs."""
+    is at fault, and then `mapping_refusal` says how. The job changes `changed` outputs."""
 
     recipe: Recipe
     plan: Plan | None = None
@@ -47,7 +47,7 @@ def plan_of(recipe: Recipe, inputs: Inputs) -> Plan:
 def trial_plan(recipe: Recipe, inputs: Inputs) -> Plan:
     """A plan to look at, with whatever kind of output suits its type."""
     assert inputs.model
-    recipe = replace(recipe, max_shard_size=None)
+    recipe = replace(recipe, max_shard_size=None, sharding=None)
     return plan_of(replace(recipe, output=suggest_output(recipe, inputs.model.checkpoint)), inputs)
 
 
@@ -73,4 +73,6 @@ def _mapping_only(recipe: Recipe, inputs: Inputs) -> Recipe:
         replace(entry, enabled=False) if lora_refusal(entry, inputs) else entry
         for entry in recipe.loras
     )
-    return Recipe(recipe.model, loras, layout=recipe.layout, aoa=recipe.aoa)
+    bare = Recipe(recipe.model, loras, layout=recipe.layout, aoa=recipe.aoa)
+    is_edited = inputs.model and inputs.target is not inputs.model.model
+    return replace(bare, components=replace(recipe.components, dtypes={})) if is_edited else bare

@@ -61,7 +61,7 @@ class Requests:
         self._newest: dict[str, Request] = {}
         self._waiting: dict[str, Request] = {}
         self._busy: set[str] = set()
-        self._is_closed = False
+        self.is_closed = False
 
     def submit(
         self,
@@ -69,7 +69,7 @@ class Requests:
         work: Callable[[Request], object],
         failed: Callable[[RefusalError], object],
     ) -> None:
-        if self._is_closed:
+        if self.is_closed:
             return
         with self._changed:
             self.cancel(topic)
@@ -90,7 +90,7 @@ class Requests:
             return self._changed.wait_for(lambda: not self._busy, seconds)
 
     def close(self) -> None:
-        self._is_closed = True
+        self.is_closed = True
         for topic in list(self._newest):
             self.cancel(topic)
         self.wait()

@@ -3,86 +3,104 @@
 from __future__ import annotations
 
 import gc
-import os
-import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from enum import Enum, auto
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import platformdirs
 
-from ....core.engine.report import Fidelity, Report
-from ....core.errors import CancelledError, RefusalError, refusing_os_errors
+from ....core.engine.report import Fidelity
+from ....core.errors import RefusalError, refusing_os_errors
 from ....core.plan.casting import DTYPES
-from ....core.plan.recipe import AoaSource, LoraEntry, Recipe
+from ....core.plan.recipe import AoaSource, Recipe
+from ....core.plan.tool_jobs import Compare
 from ....core.storage.staging import refuse_overwriting
-from .inputs import Files, Inputs, OpenLora, OpenModel
-from .jobs import Job, run_job, warm_up
+from .analysis import Analysis
+from .document import Document
+from .inputs import Files, Inputs
+from .jobs import Job, Work, warm_up
+from .opening import Opener
 from .outputs import suggest_output
 from .preview import Preview, preview_of, trial_plan
+from .queue import JobQueue
 from .requests import Request, Requests
+from .settings import load_settings
+from .shelf import Shelf
 from .slices import Focus
-from .wording import Action, Message, refusal_message
+from .topics import Announce, Topic
+from .undo import History
+from .wording import Action, Message, parse_path, refusal_message
 
 if TYPE_CHECKING:
-    from ....core.engine.workers import Progress
+    from ....core.tools import Comparison
 
-_PROGRESS_SECONDS = 0.1
-
-Arrival = tuple[Path, bool]
-"""A file to open, and whether it was meant as a LoRA."""
-
-
-class Topic(Enum):
-    """The part of a session that changed."""
-
-    RECIPE = auto()
-    INPUTS = auto()
-    PREVIEW = auto()
-    NOTICES = auto()
-    JOB = auto()
-    PROGRESS = auto()
-    HOVER = auto()
-    SELECTION = auto()
-    FORECASTS = auto()
-    DEVICES = auto()
+# Planning holds the interpreter lock, so in a drag it waits for a pause.
+_DRAG_PAUSE_SECONDS = 0.12
 
 
 class Session:
     """Used on the interface's thread only. Every change of `recipe` passes through `commit`."""
 
-    def __init__(self, requests: Requests, announce: Callable[[Topic], None]) -> None:
+    def __init__(self, requests: Requests, announce: Announce) -> None:
         self.requests = requests
         self._announce = announce
         self._files = Files()
         self._suggested_output: Path | None = None
+        self._is_output_due = False
         self.recipe = Recipe()
         self.inputs = Inputs()
         self.preview = Preview(self.recipe)
-        self.arriving: tuple[Arrival, ...] = ()
         self.notices: tuple[Message, ...] = ()
-        self.job: Job | None = None
         self.hover = self.selection = Focus()
         self.forecasts: dict[str, Fidelity | None] = {}
         self.devices: Sequence[tuple[str, str]] | None = None
+        self.settings = load_settings()
+        self.history = History()
+        self.opener = Opener(self, self._files)
+        self.document = Document(self, announce)
+        self.analysis = Analysis(requests, announce)
+        self.shelf = Shelf(requests, announce)
+        self.queue = JobQueue(requests, announce, self._files, self._job_ended)
 
     # Editing
 
+    @property
+    def authored(self) -> Recipe:
+        """The recipe without the output that the window suggested."""
+        return self._unsuggested(self.recipe)
+
     def commit(self, recipe: Recipe) -> None:
+        continues = self.history.record(self.authored, self._unsuggested(recipe))
+        self._adopt(recipe, is_dragging=continues and recipe.loras != self.recipe.loras)
+
+    def undo(self) -> None:
+        if self.history.past:
+            self._adopt(self.history.undo(self.authored))
+
+    def redo(self) -> None:
+        if self.history.future:
+            self._adopt(self.history.redo(self.authored))
+
+    def start_afresh(self) -> None:
+        self.commit(Recipe(resources=self.recipe.resources))
+        self.document.opened(None, is_saved=True)
+        self.notify()
+
+    def _adopt(self, recipe: Recipe, *, is_dragging: bool = False) -> None:
         if recipe.model != self.recipe.model:
             self.hover = self.selection = Focus()
         if _rounded_alike(recipe) != _rounded_alike(self.recipe):
             self.forecasts = {}
         self.requests.cancel("forecast")
+        self.requests.cancel("exact impact")
         self.recipe = self._with_output(recipe)
         self._announce(Topic.RECIPE)
-        self._look_ahead()
+        self.look_ahead(_DRAG_PAUSE_SECONDS * is_dragging)
 
     def edit(self, **changes: Any) -> None:
         if changes.get("model", self.recipe.model) != self.recipe.model:
-            changes = {"keep_wide": (), "layout": None} | changes
+            changes = {"keep_wide": (), "layout": None, "components": Recipe().components} | changes
         if (recipe := replace(self.recipe, **changes)) != self.recipe:
             self.commit(recipe)
 
@@ -93,6 +111,12 @@ class Session:
     def remove_lora(self, path: Path) -> None:
         self.edit(loras=tuple(entry for entry in self.recipe.loras if entry.path != path))
 
+    def move_lora(self, path: Path, position: int) -> None:
+        loras = [entry for entry in self.recipe.loras if entry.path != path]
+        position = max(0, position)
+        loras[position:position] = (entry for entry in self.recipe.loras if entry.path == path)
+        self.edit(loras=tuple(loras))
+
     def edit_program(self, **changes: Any) -> None:
         program = replace(self.recipe.aoa or AoaSource(""), **changes)
         self.edit(aoa=program if program.text or program.like or program.reverse else None)
@@ -101,33 +125,29 @@ class Session:
         self.edit(resources=replace(self.recipe.resources, **changes))
 
     def edit_output(self, text: str) -> None:
-        """A path as a person types or pastes it. A bare name goes beside the model."""
-        name = os.path.expanduser(text.strip().strip('"'))  # noqa: PTH111 (accepts unknown users)
+        """A bare name goes beside the model."""
+        name = parse_path(text)
         folder = self._suggested_output.parent if self._suggested_output else Path.cwd()
         self.edit(output=folder / name if name else None)
+
+    def _unsuggested(self, recipe: Recipe) -> Recipe:
+        return replace(recipe, output=None) if recipe.output == self._suggested_output else recipe
 
     def _with_output(self, recipe: Recipe) -> Recipe:
         """Until a person chooses the output, its name follows the rest."""
         opened = recipe.model and self._files.known(recipe.model)
-        if not opened or recipe.output not in (None, self._suggested_output):
-            return recipe
-        taken = self.job.recipe.output if self.job and self.is_running else None
-        self._suggested_output = suggest_output(recipe, opened.checkpoint, taken)
+        is_following = recipe.output in (None, self._suggested_output)
+        self._is_output_due = is_following and not opened
+        if not (opened and is_following):
+            return self._unsuggested(recipe)
+        self._suggested_output = suggest_output(recipe, opened.checkpoint, self.queue.outputs)
         return replace(recipe, output=self._suggested_output)
 
     # Opening
 
     def open(self, paths: Iterable[Path], *, as_loras: bool = False) -> None:
         """Each file is recognised by its content, and goes where it belongs."""
-        arriving = self.arriving = (*self.arriving, *((p.absolute(), as_loras) for p in paths))
-        if not arriving:
-            return
-        self._set_notices(())
-
-        def work(request: Request) -> None:
-            request.reply(self._place, [self._files.recognise(path) for path, _ in arriving])
-
-        self.requests.submit("open", work, self._not_opened)
+        self.opener.open(paths, as_loras)
 
     def open_example(self) -> None:
         def work(request: Request) -> None:
@@ -137,35 +157,6 @@ class Session:
             request.reply(self.open, make_example(folder))
 
         self.requests.submit("example", work, self.complain)
-
-    def _place(self, opened: Sequence[OpenModel | OpenLora | AoaSource | RefusalError]) -> None:
-        changes: dict[str, Any] = {}
-        loras, notices = list(self.recipe.loras), []
-        for (path, as_lora), found in zip(self.arriving, opened, strict=True):
-            if isinstance(found, RefusalError):
-                notices.append(refusal_message(found))
-            elif isinstance(found, AoaSource):
-                changes["aoa"] = found
-            elif isinstance(found, OpenLora):
-                if any(self._files.same(entry.path, found) for entry in loras):
-                    text = f"{found.adapter.name} is already in the stack."
-                    notices.append(Message("muted", text))
-                else:
-                    loras.append(LoraEntry(path))
-            elif "model" in changes or (as_lora and self.recipe.model):
-                why = "is a model, not a LoRA" if as_lora else "is a second model"
-                offer = Action("Use as the model", {"model": path})
-                notices.append(Message("warning", f"{path.name} {why}.", actions=(offer,)))
-            else:
-                changes["model"] = path
-        self.arriving = ()
-        self.edit(loras=tuple(loras), **changes)
-        self._set_notices(notices)
-        self._look_ahead()  # a file may have changed under the same name
-
-    def _not_opened(self, refusal: RefusalError) -> None:
-        self.arriving = ()
-        self.complain(refusal)
 
     def export(self, path: Path, content: Callable[[], bytes]) -> None:
         """Write a side product, such as a table or a report, but never over a model or LoRA."""
@@ -177,19 +168,26 @@ class Session:
             with refusing_os_errors(path, "write it"):
                 refuse_overwriting(path, [each for each in protected if each != program])
                 path.write_bytes(content())
-            request.reply(self._set_notices, [Message("good", f"Saved {path}")])
+            request.reply(self.notify, Message("good", f"Saved {path}"))
 
         self.requests.submit(f"export {path}", work, self.complain)
 
     # Notices and focus
 
     def complain(self, refusal: RefusalError) -> None:
-        self._set_notices([*self.notices, refusal_message(refusal)])
+        self.notify(*self.notices, refusal_message(refusal))
 
     def dismiss(self, notice: Message) -> None:
-        self._set_notices([each for each in self.notices if each != notice])
+        self.notify(*(each for each in self.notices if each != notice))
 
-    def _set_notices(self, notices: Sequence[Message]) -> None:
+    def take(self, action: Action) -> None:
+        if action.run:
+            action.run()
+        else:
+            self.edit(**action.edits)
+
+    def notify(self, *notices: Message) -> None:
+        """Show these in place of any others."""
         self.notices = tuple(
             notice for n, notice in enumerate(notices) if notice not in notices[:n]
         )
@@ -207,23 +205,31 @@ class Session:
 
     # Looking ahead
 
-    def _look_ahead(self) -> None:
+    def look_ahead(self, after_seconds: float = 0.0) -> None:
         recipe = self.recipe
 
         def work(request: Request) -> None:
+            if request.superseded.wait(after_seconds):
+                return
             inputs = self._files.inputs(recipe)
             request.reply(self._set_inputs, inputs)
             if not request.superseded.is_set():
                 request.reply(self._set_preview, preview_of(recipe, inputs))
 
-        self.requests.submit(
-            "preview", work, lambda refusal: self._set_preview(Preview(recipe, refusal=refusal))
-        )
+        def failed(refusal: RefusalError) -> None:
+            if recipe.model != self.preview.recipe.model:
+                self._set_inputs(Inputs())
+            self._set_preview(Preview(recipe, refusal=refusal))
+
+        self.requests.submit("preview", work, failed)
 
     def _set_inputs(self, inputs: Inputs) -> None:
-        if inputs != self.inputs:
+        if inputs != self.inputs or list(inputs.loras) != list(self.inputs.loras):
             self.inputs, self.forecasts = inputs, {}
             self._announce(Topic.INPUTS)
+        # A recipe or a mix names its model before that is open, so the output could not follow.
+        if inputs.model and self._is_output_due:
+            self._adopt(self.authored)
 
     def _set_preview(self, preview: Preview) -> None:
         self.preview, self.hover = preview, Focus()
@@ -231,6 +237,7 @@ class Session:
             n in preview.slices.plan.tensors for n in self.selection.outputs
         ):
             self.selection = preview.slices.around_sources(self.selection.sources, None)
+        self.analysis.follow(self.inputs)
         self._announce(Topic.PREVIEW)
 
     @property
@@ -287,44 +294,42 @@ class Session:
     # Jobs
 
     @property
+    def job(self) -> Job | None:
+        return self.queue.shown
+
+    @property
     def is_running(self) -> bool:
-        return self.job is not None and self.job.outcome is None
+        return self.queue.running is not None
 
     def start(self, *, force: bool = False) -> None:
-        if self.is_running:
-            return
+        if self.recipe.output not in self.queue.outputs:
+            self.enqueue([replace(self.recipe, force=force)])
+
+    def enqueue(self, works: Iterable[Work]) -> None:
         self.requests.cancel("forecast")
-        job = self.job = Job(replace(self.recipe, force=force))
-        next_show = 0.0
-        self._announce(Topic.JOB)
+        self.queue.add(works, self.recipe)
 
-        def work(request: Request) -> None:
-            outcome = run_job(job, self._files, lambda now: request.reply(advance, now))
-            request.reply(finish, outcome)
+    def _job_ended(self, job: Job) -> None:
+        self.look_ahead()
+        self.show_on_map(job)
 
-        def advance(progress: Progress) -> None:
-            nonlocal next_show
-            job.record(progress)
-            # Counting from the end of a redraw keeps a slow one from building a backlog.
-            if time.monotonic() >= next_show:
-                self._announce(Topic.PROGRESS)
-                next_show = time.monotonic() + _PROGRESS_SECONDS
-
-        def finish(outcome: Report | RefusalError | CancelledError) -> None:
-            job.outcome = outcome
-            self._announce(Topic.JOB)
-            self._look_ahead()
-
-        self.requests.submit("job", work, finish)
+    def show_on_map(self, job: Job) -> None:
+        if isinstance(job.recipe, Compare) and job.has_succeeded:
+            self.analysis.show_difference(job.recipe, cast("Comparison", job.outcome))
 
     def cancel(self) -> None:
-        if self.job and self.is_running:
-            self.job.cancel.set()
-            self._announce(Topic.JOB)
+        """Stop the running job. The queue goes on."""
+        if self.queue.running:
+            self.queue.cancel(self.queue.running)
 
     def close(self) -> None:
-        self.cancel()
+        if self.requests.is_closed:
+            return
+        for job in self.queue.pending:
+            job.cancel.set()
         self.requests.close()
+        self.document.keep_copy(at_once=True)
+        self.settings.save()
 
 
 def _rounded_alike(recipe: Recipe) -> Recipe:

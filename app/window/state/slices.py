@@ -9,6 +9,7 @@ from typing import NamedTuple
 from ....core.aoa import Slice, slices_of
 from ....core.families import convert
 from ....core.geometry import Piece
+from ....core.plan.merging import MERGED
 from ....core.plan.patches import Patch
 from ....core.plan.plan import Plan
 
@@ -67,7 +68,7 @@ class SliceMap:
         self._outputs_by_line = self._traced_lines()
         self.program_inputs = self._program_inputs(order)
         self.patches: dict[str, list[Patch]] = {}
-        for patch in plan.patches:
+        for patch in (each for each in plan.patches if each.lora != MERGED):
             for source in patch.frame.sources:
                 self.patches.setdefault(source, []).append(patch)
 

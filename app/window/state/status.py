@@ -5,13 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from ....core.aoa import AoaError
-from ....core.engine.report import Report
 from ....core.errors import RefusalError
 from ....core.plan.recipe import Recipe
 from ....core.storage.staging import OutputExistsError
 from ....core.units import counted, format_size
 from .cards import describe_lora
 from .jobs import Job
+from .model_edits import edits_components
 from .preview import Preview, lora_refusal
 from .session import Session
 from .wording import Action, Message, duration_text, fidelity_text, joined, refusal_message
@@ -31,20 +31,42 @@ class Status:
 
 def describe_status(session: Session) -> Status:
     status = _readiness(session)
-    job = session.job
-    if job and job.outcome is None:
-        return Status(progress_message(job))
-    if job and replace(job.recipe, force=False) == session.recipe:
-        can_start = status.can_start and not isinstance(job.outcome, Report)
-        if not can_start:
-            status = Status(status.message, verb=_verb(session.recipe))
-        return replace(status, message=outcome_message(job))
+    queue, recipe = session.queue, session.recipe
+    if queue.running:
+        is_new = status.can_start and recipe.output not in queue.outputs and not status.replaces
+        return Status(queue_message(session), can_start=is_new, verb="Queue")
+    if queue.batch and queue.batch[-1].made_from == recipe:
+        last = queue.batch[-1]
+        if not status.can_start or (last.has_succeeded and last.output == recipe.output):
+            status = Status(status.message, verb=_verb(recipe))
+        return replace(status, message=batch_message(queue.batch))
     return status
 
 
+def queue_message(session: Session) -> Message:
+    job, batch = session.queue.running, session.queue.batch
+    assert job
+    place = f"Job {batch.index(job) + 1} of {len(batch)}" * (len(batch) > 1)
+    return Message("muted", joined(place, progress_message(job).text))
+
+
+def batch_message(jobs: list[Job]) -> Message:
+    if len(jobs) == 1:
+        return outcome_message(jobs[0])
+    done = sum(job.has_succeeded for job in jobs)
+    failed = sum(isinstance(job.outcome, RefusalError) for job in jobs)
+    cancelled = len(jobs) - done - failed
+    text = joined(
+        f"{done} of {len(jobs)} jobs done",
+        f"{failed} failed" * bool(failed),
+        f"{cancelled} cancelled" * bool(cancelled),
+    )
+    return Message("error" if failed else "warning" if cancelled else "good", text)
+
+
 def outcome_message(job: Job) -> Message:
-    if isinstance(job.outcome, Report):
-        return Message("good", f"Wrote {job.outcome.output}")
+    if job.has_succeeded:
+        return Message("good", f"Wrote {job.output}" if job.output else "Compared the two models.")
     if isinstance(job.outcome, RefusalError):
         message = refusal_message(job.outcome)
         return replace(message, text=f"Failed, and nothing was written. {message.text}")
@@ -68,11 +90,16 @@ def program_messages(preview: Preview) -> list[Message]:
 
 def _verb(recipe: Recipe) -> str:
     changes = recipe.layout or recipe.aoa or recipe.dtype != "keep" or recipe.max_shard_size
+    changes = changes or recipe.sharding or recipe.metadata or edits_components(recipe)
+    if recipe.merge:
+        return "Merge"
     return "Convert" if changes and not any(each.enabled for each in recipe.loras) else "Fuse"
 
 
 def _readiness(session: Session) -> Status:
     recipe, preview, verb = session.recipe, session.preview, _verb(session.recipe)
+    if recipe.model is None and not recipe.loras:
+        return Status(Message("muted", "Drop a model and its LoRAs."))
     if recipe.model is None:
         return Status(Message("muted", "Add the model that these LoRAs were made for."))
     enabled = [entry for entry in recipe.loras if entry.enabled]
@@ -96,10 +123,11 @@ def _readiness(session: Session) -> Status:
         return Status(Message("muted", "Planning…"), verb=verb)
 
     plan, forecast = preview.plan, session.forecasts.get(recipe.dtype)
+    subject = "merging changes" if recipe.merge else "LoRAs change"
     text = joined(
         f"Writes {format_size(plan.size)}",
-        f"LoRAs change {preview.changed:,} of {counted(len(plan.tensors), 'tensor')}"
-        if enabled
+        f"{subject} {preview.changed:,} of {counted(len(plan.tensors), 'tensor')}"
+        if enabled or recipe.merge
         else counted(len(plan.tensors), "tensor"),
         f"{len(plan.dropped):,} dropped" if plan.dropped else None,
         forecast and f"predicted: {fidelity_text(forecast)}",

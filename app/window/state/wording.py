@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import os
+import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from math import isfinite
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Literal, NamedTuple
 
 from ....core.engine.report import Fidelity
@@ -13,12 +16,40 @@ from ....core.geometry import Shape
 
 Tone = Literal["muted", "good", "warning", "error"]
 
+_FLAG = re.compile(r"(?<!\S)--([a-z-]+)")
+_CONTROLS = {
+    "base": "Base",
+    "differences": "Keep norms and biases",
+    "dtype": "Type",
+    "embeddings": "Keep token tables",
+    "max-shard-size": "Largest shard",
+    "memory": "Memory budget",
+    "model": "Its model",
+    "only": "Save alone",
+    "rank": "Rank",
+    "share": "Share to keep",
+    "skip-absent": "Leave it out",
+    "skip-mismatched": "Skip mismatches",
+    "skip-unmatched": "Leave these out",
+    "to": "Naming",
+}
+_REWORDED = {
+    ", or use --force to replace it": "",
+    "Choose one with --family, or name": "Name",
+    "`tensorweld lora merge --rank`": "“Export stack as LoRA”",
+    "Add it with --lora, or combine LoRAs with `tensorweld lora merge`": "Drop it on the stack",
+}
+
 
 class Action(NamedTuple):
-    """A button. `edits` are changes to the recipe, or to the LoRA whose card it is on."""
+    """A button. `edits` are changes to the recipe, or to the LoRA whose card it is on.
+
+    Or else it calls `run`, or calls `ask` with a file that the person chooses."""
 
     title: str
     edits: dict[str, object]
+    run: Callable[[], object] | None = None
+    ask: Callable[[Path], object] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,12 +70,19 @@ def sentence(text: str) -> str:
     return text if text.endswith((".", "?")) or "\n" in text else f"{text}."
 
 
+def in_window_terms(text: str) -> str:
+    """The core's advice names the command line's options, and this their controls."""
+    for old, new in _REWORDED.items():
+        text = text.replace(old, new)
+    return _FLAG.sub(lambda f: f"“{_CONTROLS[f[1]]}”" if f[1] in _CONTROLS else f[0], text)
+
+
 def refusal_message(refusal: RefusalError, *actions: Action, named: bool = True) -> Message:
     if named and refusal.file:
         text = str(RefusalError(refusal.problem, file=PurePath(refusal.file).name or refusal.file))
     else:
         text = sentence(refusal.problem)
-    return Message("error", text, refusal.remedy, actions)
+    return Message("error", text, in_window_terms(refusal.remedy), actions)
 
 
 def shape_text(shape: Shape) -> str:
@@ -62,6 +100,10 @@ def fidelity_text(fidelity: Fidelity) -> str:
     return f"{fidelity.kept:.1%} kept, noise {fidelity.noise:.2f}×"
 
 
+def percent_text(share: float) -> str:
+    return f"{float(f'{100 * share:.3g}'):g}%"
+
+
 def strength_text(strength: float) -> str:
     """Two decimals, or as many as it takes to read back the same number."""
     short = f"{strength:.2f}"
@@ -74,6 +116,12 @@ def parse_strength(text: str) -> float | None:
     except ValueError:
         return None
     return value if isfinite(value) else None
+
+
+def parse_path(text: str) -> Path | None:
+    """A path as a person types or pastes it."""
+    name = os.path.expanduser(text.strip().strip('"'))  # noqa: PTH111 (accepts unknown users)
+    return Path(name) if name else None
 
 
 def joined(*parts: str | None) -> str:

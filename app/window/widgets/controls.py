@@ -3,31 +3,170 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from pathlib import Path
 
-from PySide6.QtCore import QPointF, QRect, QRectF, QSignalBlocker, QSize, Qt, Signal
-from PySide6.QtGui import QColor, QMouseEvent, QPainter, QPaintEvent, QPen, QWheelEvent
+from PySide6.QtCore import (
+    QEvent,
+    QMimeData,
+    QPointF,
+    QRect,
+    QRectF,
+    QSignalBlocker,
+    QSize,
+    Qt,
+    Signal,
+)
+from PySide6.QtGui import (
+    QColor,
+    QDragEnterEvent,
+    QDropEvent,
+    QKeyEvent,
+    QKeySequence,
+    QMouseEvent,
+    QPainter,
+    QPaintEvent,
+    QPen,
+    QWheelEvent,
+)
 from PySide6.QtWidgets import (
     QAbstractButton,
     QAbstractSlider,
     QComboBox,
+    QFileDialog,
     QLineEdit,
     QStyledItemDelegate,
     QWidget,
 )
 
-from ..state.wording import parse_strength, strength_text
-from ..theme import colours, icon
-from .parts import row, styled
+from ..state.wording import parse_path, parse_strength, strength_text
+from ..theme import DARK, colours, icon
+from .parts import button, row, styled
 
 _STEPS = 100
 _KNOB = 7
+_UNDOING = QKeySequence.StandardKey.Undo, QKeySequence.StandardKey.Redo
 
 
 def line_edit(name: str, placeholder: str = "") -> QLineEdit:
-    edit = QLineEdit(placeholderText=placeholder)
-    edit.setAccessibleName(name)
-    edit.setAcceptDrops(False)  # so that files dropped on it reach the window
-    return edit
+    return _Line(name, placeholder)
+
+
+def local_files(data: QMimeData) -> list[Path]:
+    return [Path(url.toLocalFile()) for url in data.urls() if url.isLocalFile()]
+
+
+class _Line(QLineEdit):
+    def __init__(self, name: str, placeholder: str = "") -> None:
+        super().__init__(placeholderText=placeholder)
+        self.setAccessibleName(name)
+        self.setAcceptDrops(False)  # so that files dropped on it reach the window
+
+    def take_focus(self) -> None:
+        self.setFocus()
+        self.selectAll()
+
+
+class SearchBox(_Line):
+    def __init__(self, name: str, placeholder: str) -> None:
+        super().__init__(name, placeholder)
+        self._glass = self.addAction(
+            icon("magnifying-glass"), QLineEdit.ActionPosition.LeadingPosition
+        )
+
+    def retint(self) -> None:
+        self._glass.setIcon(icon("magnifying-glass"))
+
+
+class NumberBox(_Line):
+    """Takes any number. With a placeholder it may be left empty, which is None."""
+
+    edited = Signal(object)
+
+    def __init__(self, name: str, width: int = 68, placeholder: str = "") -> None:
+        super().__init__(name, placeholder)
+        self._value: float | None = None
+        self.setFixedWidth(width)
+        self.setAlignment(Qt.AlignmentFlag.AlignCenter)
+        self.textEdited.connect(self._typed)
+        self.editingFinished.connect(self._write_value)
+
+    def show_value(self, value: float | None) -> None:
+        is_new, self._value = value != self._value, value
+        if not self.isModified() or (is_new and parse_strength(self.text()) != value):
+            self._write_value()
+
+    def event(self, event: QEvent) -> bool:
+        # The number is part of the recipe, so the window's undo serves it.
+        is_asking = event.type() == QEvent.Type.ShortcutOverride
+        if is_asking and isinstance(event, QKeyEvent) and any(map(event.matches, _UNDOING)):
+            return False
+        return super().event(event)
+
+    def _typed(self, text: str) -> None:
+        value = parse_strength(text)
+        is_valid = value is not None or bool(self.placeholderText() and not text.strip())
+        styled(self, tone="" if is_valid else "error")
+        self.setModified(True)
+        if is_valid:
+            self.edited.emit(value)
+
+    def _write_value(self) -> None:
+        styled(self, tone="")
+        if (text := "" if self._value is None else strength_text(self._value)) != self.text():
+            self.setText(text)
+        self.setModified(False)
+
+
+class FileBox(QWidget):
+    """A path that is typed, dropped or chosen. An empty one is None.
+
+    `changed` comes with each key, and `chosen` when the typing ends."""
+
+    changed = Signal(object)
+    chosen = Signal(object)
+
+    def __init__(self, name: str, placeholder: str = "", *, is_output: bool = False) -> None:
+        super().__init__()
+        self._is_output = is_output
+        self.edit = line_edit(name, placeholder)
+        browse = button("", self._browse, "quiet", "folder-open", f"Choose: {name}")
+        browse.setAutoDefault(False)
+        self.setLayout(row(self.edit, browse, spacing=4))
+        self.setAcceptDrops(True)
+        self.edit.textEdited.connect(self._typed)
+        self.edit.editingFinished.connect(lambda: self.chosen.emit(self._path()))
+
+    def show_path(self, path: Path | None) -> None:
+        if path != self._path():
+            self.edit.setText(str(path or ""))
+
+    def _path(self) -> Path | None:
+        path = parse_path(self.edit.text())
+        return path.absolute() if path and not self._is_output else path
+
+    def _typed(self) -> None:
+        self.changed.emit(self._path())
+
+    def _take(self, path: Path) -> None:
+        self.show_path(path)
+        self.changed.emit(path)
+        self.chosen.emit(path)
+
+    def _browse(self) -> None:
+        ask = QFileDialog.getSaveFileName if self._is_output else QFileDialog.getOpenFileName
+        option = QFileDialog.Option.DontConfirmOverwrite
+        if name := ask(self, self.edit.accessibleName(), self.edit.text(), options=option)[0]:
+            self._take(Path(name))
+
+    def dragEnterEvent(self, event: QDragEnterEvent) -> None:
+        if local_files(event.mimeData()):
+            event.setDropAction(Qt.DropAction.CopyAction)
+            event.accept()
+
+    def dropEvent(self, event: QDropEvent) -> None:
+        self._take(local_files(event.mimeData())[0])
+        event.setDropAction(Qt.DropAction.CopyAction)
+        event.accept()
 
 
 class Choice(QComboBox):
@@ -38,7 +177,6 @@ class Choice(QComboBox):
         super().__init__()
         self._values: list[object] = []
         self._titles: list[str] = []
-        self._arrow = icon("caret-down")
         self.setAccessibleName(name)
         self.setToolTip(tip)
         self.setFocusPolicy(Qt.FocusPolicy.StrongFocus)
@@ -68,7 +206,9 @@ class Choice(QComboBox):
     def paintEvent(self, event: QPaintEvent) -> None:
         super().paintEvent(event)
         with QPainter(self) as painter:
-            self._arrow.paint(painter, QRect(self.width() - 21, self.height() // 2 - 6, 12, 12))
+            icon("caret-down").paint(
+                painter, QRect(self.width() - 21, self.height() // 2 - 6, 12, 12)
+            )
 
 
 class Switch(QAbstractButton):
@@ -138,7 +278,7 @@ class StrengthSlider(QAbstractSlider):
                 painter.setPen(QPen(QColor(colour), 4, c=Qt.PenCapStyle.RoundCap))
                 painter.drawLine(QPointF(self._x(start), y), QPointF(self._x(stop), y))
             painter.setPen(QPen(QColor(theme.accent if self.hasFocus() else theme.raised), 2))
-            painter.setBrush(QColor(theme.text))
+            painter.setBrush(QColor(theme.text if theme is DARK else self.colour))
             painter.drawEllipse(knob, _KNOB, _KNOB)
 
     def _x(self, value: int) -> float:
@@ -152,34 +292,14 @@ class Strength(QWidget):
 
     def __init__(self, name: str) -> None:
         super().__init__()
-        self._value = 1.0
-        self.slider = StrengthSlider(name)
-        self.box = line_edit(name)
-        self.box.setFixedWidth(68)
-        self.box.setAlignment(Qt.AlignmentFlag.AlignCenter)
+        self.slider, self.box = StrengthSlider(name), NumberBox(name)
         self.setLayout(row(self.slider, self.box))
         self.slider.valueChanged.connect(lambda steps: self.edited.emit(steps / _STEPS))
-        self.box.textEdited.connect(self._typed)
-        self.box.editingFinished.connect(self._write_value)
+        self.box.edited.connect(self.edited.emit)
 
     def show_value(self, value: float, colour: str) -> None:
-        is_new, self._value = value != self._value, value
         self.slider.colour = colour
         with QSignalBlocker(self.slider):
             self.slider.setValue(round(max(-2, min(2, value)) * _STEPS))
         self.slider.update()
-        if not self.box.isModified() or (is_new and parse_strength(self.box.text()) != value):
-            self._write_value()
-
-    def _typed(self, text: str) -> None:
-        value = parse_strength(text)
-        styled(self.box, tone="error" if value is None else "")
-        self.box.setModified(True)
-        if value is not None:
-            self.edited.emit(value)
-
-    def _write_value(self) -> None:
-        styled(self.box, tone="")
-        if (text := strength_text(self._value)) != self.box.text():
-            self.box.setText(text)
-        self.box.setModified(False)
+        self.box.show_value(value)

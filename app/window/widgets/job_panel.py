@@ -5,21 +5,36 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from PySide6.QtCore import Qt, QUrl
-from PySide6.QtGui import QDesktopServices
-from PySide6.QtWidgets import QScrollArea, QStackedWidget, QWidget
+from PySide6.QtCore import QUrl
+from PySide6.QtGui import QDesktopServices, QResizeEvent
+from PySide6.QtWidgets import QGridLayout, QStackedWidget, QWidget
 
-from ....core.engine.report import Report
+from ....core.plan.recipe import Recipe
 from ..link import Link
+from ..state.jobs import Job
 from ..state.session import Topic
-from ..state.summary import FIGURES, fidelity_rows, job_figures, job_messages
+from ..state.summary import job_figures, job_messages, job_table
 from ..theme import colours
 from .messages import MessageList
-from .parts import Label, ask_where_to_save, button, column, framed, row
+from .parts import (
+    STRETCH,
+    Hint,
+    Label,
+    ask_where_to_save,
+    button,
+    column,
+    framed,
+    replace_widgets,
+    row,
+    scrolled,
+)
+from .queue_list import QueueList
 from .tables import Table
 
 if TYPE_CHECKING:
     from .job_plot import JobPlot
+
+_FIGURE_WIDTH = 104
 
 
 class JobPanel(QStackedWidget):
@@ -28,38 +43,30 @@ class JobPanel(QStackedWidget):
         self._session = link.session
         self._rows: list[tuple[str, str, str]] = []
         self.plot: JobPlot | None = None
-        empty = Label("Speed, memory and a summary appear here when you fuse.", tone="muted")
-        empty.setAlignment(Qt.AlignmentFlag.AlignCenter)
-
-        self.figures = {name: Label(role="figure") for name in FIGURES}
-        figures = row(spacing=8)
-        for name, label in self.figures.items():
-            label.setFixedWidth(104 if name == "Speed" else 88)
-            figures.addLayout(column(Label(name, "small"), label, spacing=1))
-        figures.addStretch()
-        self._buttons = framed(
-            row(
-                button("Show in folder", self._show_folder, "quiet", "folder-open"),
-                button("Save report", self._save_report, "quiet", "export"),
-                spacing=2,
-            )
-        )
-        figures.addWidget(self._buttons)
+        self._listed: tuple[Job, object] | None = None
+        self.figures: dict[str, Label] = {}
+        self._figures = QGridLayout(horizontalSpacing=8, verticalSpacing=6)
+        self._arranged: object = None
+        self.queue = QueueList(link)
+        self._folder = button("Show in folder", self._show_folder, "link")
+        self._map = button("Show on the map", self._show_map, "link")
+        report = button("Save report", self._save_report, "link")
+        self._buttons = framed(row(self._folder, self._map, report, STRETCH, spacing=14))
         self.messages = MessageList()
-        self.table = Table("Rounding by tensor", {"Tensor": 0, "Kept": 66, "Noise": 62})
+        self.table = Table("Results by tensor", {"Tensor": 0, "Kept": 66, "Noise": 70})
         self.table.picked.connect(self._select)
         self.table.shade = self._shade
-        self._left = column(self.messages, spacing=10)
+        self._left = column(self.messages, self._buttons, spacing=8)
         self._left.addStretch()
-        left = QScrollArea(widgetResizable=True)
-        left.setWidget(framed(self._left))
-        left.setFocusPolicy(Qt.FocusPolicy.NoFocus)
-        body = row(left, self.table, spacing=14)
-        body.setStretch(0, 5)
-        body.setStretch(1, 4)
+        self._body = row(self._left, self.table, spacing=14)
+        self._body.setStretch(0, 5)
+        self._body.setStretch(1, 4)
+        self.table.setMinimumHeight(160)
+        details = column(self._figures, self._body, spacing=12, margins=(14, 12, 12, 10))
+        details.setStretch(1, 1)
         page = QWidget()
-        page.setLayout(column(figures, body, spacing=12, margins=(14, 12, 12, 10)))
-        self.addWidget(empty)
+        page.setLayout(row(self.queue, scrolled(details), spacing=0))
+        self.addWidget(Hint("Queued jobs, their speed and their summaries appear here."))
         self.addWidget(page)
         link.watch(self._refresh, Topic.JOB)
         link.watch(self._show_progress, Topic.PROGRESS)
@@ -71,32 +78,56 @@ class JobPanel(QStackedWidget):
             from .job_plot import JobPlot
 
             self.plot = JobPlot()
-            self._left.insertWidget(1, self.plot, 1)
+            self._left.insertWidget(2, self.plot, 1)
         return self.plot
 
-    @property
-    def _report(self) -> Report | None:
-        outcome = self._session.job.outcome if self._session.job else None
-        return outcome if isinstance(outcome, Report) else None
+    def retint(self) -> None:
+        self._show_progress()
 
     def _refresh(self) -> None:
         if (job := self._session.job) is None:
             return
         self.setCurrentIndex(1)
-        self.prepare_plot().setVisible(job.outcome is None or self._report is not None)
+        has_plot = job.has_succeeded and isinstance(job.recipe, Recipe)
+        self.prepare_plot().setVisible(has_plot or job is self._session.queue.running)
         self._show_progress()
         self.messages.show_messages(job_messages(job))
-        rows = self._rows = fidelity_rows(self._report) if self._report else []
-        if rows or self.table.rows.count:
-            self.table.show_rows(len(rows), rows.__getitem__)
-        self.table.setVisible(bool(rows))
-        self._buttons.setVisible(self._report is not None)
+        if self._listed != (job, job.outcome):
+            self._listed = job, job.outcome
+            self.table.rows.headings, self._rows = job_table(job)
+            self.table.show_rows(len(self._rows), self._rows.__getitem__)
+        self.table.setVisible(bool(self._rows))
+        self._buttons.setVisible(job.has_succeeded)
+        self._folder.setVisible(job.output is not None)
+        self._map.setVisible(job.output is None)
 
     def _show_progress(self) -> None:
-        if job := self._session.job:
-            self.prepare_plot().show_samples(job.samples)
-            for name, text in job_figures(job).items():
-                self.figures[name].setText(text)
+        if (job := self._session.job) is None:
+            return
+        self.prepare_plot().show_samples(job.samples)
+        figures = job_figures(job)
+        self._arrange(list(figures))
+        for name, text in figures.items():
+            self.figures[name].setText(text)
+
+    def resizeEvent(self, event: QResizeEvent) -> None:
+        self._show_progress()
+
+    def _arrange(self, names: list[str]) -> None:
+        """Where there is little room, the figures wrap and the table goes under the rest."""
+        room = self.width() - 36 - (0 if self.queue.isHidden() else self.queue.width())
+        across = 6 if room >= 6 * _FIGURE_WIDTH else 3
+        if (names, across) == self._arranged:
+            return
+        self._arranged = names, across
+        self.figures = {name: Label(role="figure") for name in names}
+        replace_widgets(self._figures, ())
+        for place, (name, label) in enumerate(self.figures.items()):
+            box = framed(column(Label(name, "small"), label, spacing=1))
+            box.setMinimumWidth(_FIGURE_WIDTH - (0 if name == "Speed" else 20))
+            self._figures.addWidget(box, *divmod(place, across))
+        direction = self._body.Direction
+        self._body.setDirection(direction.LeftToRight if across == 6 else direction.TopToBottom)
 
     def _select(self, position: int) -> None:
         if slices := self._session.preview.slices:
@@ -107,11 +138,16 @@ class JobPanel(QStackedWidget):
         return colours().selected if is_selected else None
 
     def _show_folder(self) -> None:
-        if self._report and self._report.output:
-            QDesktopServices.openUrl(QUrl.fromLocalFile(self._report.output.parent))
+        if (job := self._session.job) and job.output:
+            QDesktopServices.openUrl(QUrl.fromLocalFile(job.output.parent))
+
+    def _show_map(self) -> None:
+        if job := self._session.job:
+            self._session.show_on_map(job)
 
     def _save_report(self) -> None:
-        if (report := self._report) and report.output:
-            suggestion = Path(f"{report.output}.report.json")
+        job = self._session.job
+        if job and job.outcome and not isinstance(job.outcome, Exception):
+            suggestion = Path(f"{job.output or 'comparison'}.report.json")
             if path := ask_where_to_save(self, "Save report", suggestion):
-                self._session.export(path, report.to_json)
+                self._session.export(path, job.outcome.to_json)

@@ -6,43 +6,28 @@ from collections.abc import Sequence
 from math import floor, log10
 
 import pyqtgraph
-from PySide6.QtCore import QSize
 from PySide6.QtWidgets import QWidget
 
 from ....core.units import format_size
 from ..state.jobs import Sample
 from ..theme import colours, translucent
 from .parts import Label, column, row
+from .plot import Plot
 
 _MOST_POINTS = 300
 
 
-class Chart(pyqtgraph.PlotWidget):
+class Chart(Plot):
     """Lines of bytes against seconds."""
 
     def __init__(self, name: str) -> None:
-        theme = colours()
-        super().__init__(background=theme.panel, enableMenu=False)
+        super().__init__(name)
         self.lines: dict[str, pyqtgraph.PlotCurveItem] = {}
         self._limits = 0.0, 0.0
         self.caption = Label(name, "small")
-        self.setAccessibleName(name)
-        self.setAcceptDrops(False)
-        self.setMinimumHeight(70)
-        self.setMouseEnabled(False, False)
-        self.hideButtons()
-        font = self.font()
-        font.setPixelSize(11)
         for side in ("left", "bottom"):
-            axis = self.getAxis(side)
-            axis.enableAutoSIPrefix(False)
-            axis.setPen(theme.strong_border)
-            axis.setTextPen(theme.muted)
-            axis.setStyle(tickFont=font, tickLength=0, hideOverlappingLabels=False)
+            self.getAxis(side).setStyle(hideOverlappingLabels=False)
         self.getAxis("left").setWidth(54)
-
-    def sizeHint(self) -> QSize:
-        return self.minimumSize()
 
     def show_lines(self, seconds: list[float], lines: dict[str, list[float]]) -> None:
         theme = colours()
@@ -50,11 +35,11 @@ class Chart(pyqtgraph.PlotWidget):
             self.removeItem(self.lines.pop(name))
         for position, (name, values) in enumerate(lines.items()):
             if name not in self.lines:
-                colour = (theme.accent, *theme.series)[position % (len(theme.series) + 1)]
-                self.lines[name] = pyqtgraph.PlotCurveItem(
-                    pen=colour, brush=translucent(colour, 0.14), fillLevel=0, antialias=True
-                )
+                self.lines[name] = pyqtgraph.PlotCurveItem(fillLevel=0, antialias=True)
                 self.addItem(self.lines[name])
+            colour = (theme.accent, *theme.series)[position % (len(theme.series) + 1)]
+            self.lines[name].setPen(colour)
+            self.lines[name].setBrush(translucent(colour, 0.14))
             self.lines[name].setData(seconds, values)
         top = _round_up(max((value for each in lines.values() for value in each), default=0) or 1e6)
         end = _round_up(max([*seconds, 1]))

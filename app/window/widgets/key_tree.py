@@ -20,7 +20,7 @@ from PySide6.QtWidgets import (
     QApplication,
     QFrame,
     QHeaderView,
-    QLineEdit,
+    QSizePolicy,
     QStyledItemDelegate,
     QStyleOptionViewItem,
     QTreeView,
@@ -36,11 +36,11 @@ from ..state.session import Session, Topic
 from ..state.slices import Focus
 from ..state.wording import joined
 from ..theme import colours, icon
-from .controls import line_edit
-from .parts import STRETCH, Label, button, column, row, styled
+from .controls import SearchBox
+from .parts import Label, button, column, row, styled
 from .tables import DISPLAY, ROOT, ROW_HEIGHT, TOOLTIP, Index
 
-_COLUMNS = {"Tensor": 0, "Shape": 150, "Type": 120, "Size": 80, "LoRAs": 84}
+_COLUMNS = {"Tensor": 0, "Shape": 130, "Type": 112, "Size": 72, "LoRAs": 72}
 _DOTS = len(_COLUMNS) - 1
 _PAGE = 400
 _LEFT = Qt.AlignmentFlag.AlignLeft | Qt.AlignmentFlag.AlignVCenter
@@ -164,7 +164,6 @@ class KeyView(QTreeView):
         for position, width in enumerate(_COLUMNS.values()):
             header.resizeSection(position, width)
         header.setSectionResizeMode(0, QHeaderView.ResizeMode.Stretch)
-        self._carets = icon("caret-right"), icon("caret-down")
         self.entered.connect(lambda index: session.point_at(self._focus([self.keys.node(index)])))
         self.selectionModel().selectionChanged.connect(self._selected)
 
@@ -196,7 +195,7 @@ class KeyView(QTreeView):
     def drawBranches(self, painter: QPainter, rect: QRect, index: Index) -> None:
         if not self.keys.node(index).is_tensor:
             place = QRect(QPoint(rect.right() - 12, rect.center().y() - 5), QSize(12, 12))
-            self._carets[self.isExpanded(index)].paint(painter, place)
+            icon("caret-down" if self.isExpanded(index) else "caret-right").paint(painter, place)
 
     def leaveEvent(self, event: QEvent) -> None:
         self._session.point_at(Focus())
@@ -217,9 +216,8 @@ class KeyTree(QFrame):
         session = self._session = link.session
         self._shown: OpenModel | None = None
         self.title, self.facts = Label(role="title"), Label(tone="muted")
-        self.filter = line_edit("Filter tensors", "Filter tensors")
-        self.filter.addAction(icon("magnifying-glass"), QLineEdit.ActionPosition.LeadingPosition)
-        self.filter.setFixedWidth(210)
+        self.filter = SearchBox("Filter tensors", "Filter tensors")
+        self.filter.setFixedWidth(170)
         self.view = KeyView(session)
         tip = "Leave the selected tensors in their own type when the model is narrowed (Ctrl+K)"
         self.keep_wide = button("Keep wide", self._toggle_wide, "quiet", "lock-simple", tip)
@@ -233,7 +231,10 @@ class KeyTree(QFrame):
             entry.triggered.connect(action)
             self.view.addAction(entry)
         tools = self.clear_wide, self.keep_wide, self.filter
-        heading = row(self.title, 2, self.facts, STRETCH, *tools, margins=(6, 2, 2, 0))
+        heading = row(self.title, 2, self.facts, *tools, margins=(6, 2, 2, 0))
+        heading.setStretchFactor(self.facts, 1)
+        self.facts.elide = Qt.TextElideMode.ElideRight
+        self.facts.setSizePolicy(QSizePolicy.Policy.Ignored, QSizePolicy.Policy.Preferred)
         self.setLayout(column(heading, self.view, spacing=4, margins=8))
         self.filter.textChanged.connect(self._list_keys)
         self.filter.returnPressed.connect(self.view.setFocus)

@@ -5,7 +5,8 @@ from __future__ import annotations
 from pathlib import Path
 
 from PySide6.QtCore import Qt, QTimer, Signal
-from PySide6.QtWidgets import QFormLayout, QFrame, QScrollArea, QWidget
+from PySide6.QtGui import QKeySequence, QMouseEvent, QShortcut
+from PySide6.QtWidgets import QFormLayout, QFrame, QWidget
 
 from ....core.plan.recipe import LoraEntry
 from ..link import Link
@@ -14,10 +15,14 @@ from ..state.session import Session, Topic
 from ..theme import colours
 from .controls import Strength, Switch
 from .messages import MessageList
-from .parts import STRETCH, Label, Paragraph, button, column, framed, row, styled
+from .parts import STRETCH, Label, Paragraph, button, column, framed, row, scrolled, styled
 
 
 class Card(QFrame):
+    """Dragged by any part that is no control, it changes places with its neighbours."""
+
+    blocks_requested = Signal(object)
+
     def __init__(self, session: Session, path: Path) -> None:
         super().__init__()
         styled(self, role="card")
@@ -36,6 +41,12 @@ class Card(QFrame):
         self.triggers = Paragraph(role="small")
         self.triggers.setTextInteractionFlags(Qt.TextInteractionFlag.TextSelectableByMouse)
         self.more = button("Details", self._toggle_facts, "link")
+        tip = "Choose the blocks and layers that this LoRA acts on"
+        self.blocks = button("Blocks", lambda: self.blocks_requested.emit(path), "link", tip=tip)
+        self.title.setCursor(Qt.CursorShape.OpenHandCursor)
+        for keys, step in (("Alt+Up", -1), ("Alt+Down", 1)):
+            shortcut = QShortcut(QKeySequence(keys), self, lambda step=step: self._move(step))
+            shortcut.setContext(Qt.ShortcutContext.WidgetWithChildrenShortcut)
         self._form = QFormLayout(horizontalSpacing=12, verticalSpacing=3)
         self._form.setContentsMargins(0, 2, 0, 0)
         self.facts = framed(self._form)
@@ -47,7 +58,7 @@ class Card(QFrame):
                 self.summary,
                 self.strength,
                 self.text_part,
-                row(self.status, STRETCH, self.more),
+                row(self.status, STRETCH, self.blocks, self.more),
                 self.triggers,
                 self.facts,
                 self.messages,
@@ -65,6 +76,9 @@ class Card(QFrame):
         self.switch.setChecked(entry.enabled)
         self.switch.update()
         self.title.setText(card.title)
+        self.setAccessibleName(card.title)
+        self.blocks.setVisible(bool(card.facts and self._session.inputs.model))
+        self.blocks.setText("Blocks: custom" if entry.block_weights else "Blocks")
         styled(self.title, tone="" if entry.enabled else "muted")
         self.strength.show_value(entry.strength, colour)
         self.text_part.setVisible(card.has_text_part or TEXT in entry.component_strengths)
@@ -82,6 +96,22 @@ class Card(QFrame):
             for label, text in card.facts:
                 self._form.addRow(Label(label, "small"), Paragraph(text, "small", "plain"))
 
+    def mousePressEvent(self, event: QMouseEvent) -> None:
+        styled(self, active=event.button() == Qt.MouseButton.LeftButton)
+
+    def mouseReleaseEvent(self, event: QMouseEvent) -> None:
+        styled(self, active=False)
+
+    def mouseMoveEvent(self, event: QMouseEvent) -> None:
+        if self.property("active") and (stack := self.parentWidget()):
+            y = stack.mapFromGlobal(event.globalPosition()).y()
+            others = (c for c in stack.findChildren(Card) if c is not self and c.isVisible())
+            self._session.move_lora(self._path, sum(c.geometry().center().y() < y for c in others))
+
+    def _move(self, step: int) -> None:
+        paths = [entry.path for entry in self._session.recipe.loras]
+        self._session.move_lora(self._path, paths.index(self._path) + step)
+
     def _toggle_facts(self) -> None:
         self.facts.setVisible(self.facts.isHidden())
         self.more.setText("Details" if self.facts.isHidden() else "Hide details")
@@ -97,31 +127,31 @@ class Card(QFrame):
 
 class LoraStack(QFrame):
     add_requested = Signal()
+    blocks_requested = Signal(object)
 
     def __init__(self, link: Link) -> None:
         super().__init__()
         styled(self, role="panel")
-        self.setMinimumWidth(300)
+        self.setMinimumWidth(290)
         self._session = link.session
         self.cards: dict[Path, Card] = {}
         self._read: set[Path] = set()
+        self._shown: dict[Path, object] = {}
         self._list = column()
         self._count = Label(tone="muted")
         hint = Label("Drop LoRAs here", tone="muted")
         hint.setAlignment(Qt.AlignmentFlag.AlignCenter)
-        content = QWidget()
         zone = framed(column(hint, margins=20), "drop")
-        content.setLayout(column(self._list, zone, STRETCH, margins=(12, 0, 12, 12)))
-        scroll = self._scroll = QScrollArea(widgetResizable=True)
-        scroll.setHorizontalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
-        scroll.setFocusPolicy(Qt.FocusPolicy.NoFocus)
-        scroll.setWidget(content)
+        scroll = self._scroll = scrolled(column(self._list, zone, STRETCH, margins=(12, 0, 12, 12)))
         self._add = button("Add", self.add_requested.emit, "quiet", "plus", "Add LoRAs (Ctrl+L)")
         heading = row(
             Label("LoRAs", "title"), self._count, STRETCH, self._add, margins=(14, 11, 10, 10)
         )
         self.setLayout(column(heading, scroll, spacing=0))
         link.watch(self._refresh, Topic.RECIPE, Topic.INPUTS)
+
+    def retint(self) -> None:
+        self._refresh()
 
     def _refresh(self) -> None:
         session = self._session
@@ -131,23 +161,32 @@ class LoraStack(QFrame):
             self._list.removeWidget(gone)
             gone.hide()
             gone.deleteLater()
-        previous: QWidget = self._add
+        shown, is_reordered = {}, list(entries) != list(self._shown)
         for position, (path, entry) in enumerate(entries.items()):
-            card = self.cards.get(path) or self.cards.setdefault(path, Card(session, path))
+            if path not in self.cards:
+                self.cards[path] = Card(session, path)
+                self.cards[path].blocks_requested.connect(self.blocks_requested)
+            card, lora = self.cards[path], session.inputs.loras.get(path)
             if self._list.indexOf(card) != position:
                 self._list.insertWidget(position, card)
-            card.show_card(
-                entry,
-                describe_lora(entry, session.inputs.loras.get(path)),
-                colours().lora(position),
-            )
-            for widget in card.findChildren(QWidget):
-                if widget.focusPolicy() & Qt.FocusPolicy.TabFocus:
-                    QWidget.setTabOrder(previous, previous := widget)
+            shown[path] = entry, lora, (colour := colours().lora(position))
+            if shown[path] != self._shown.get(path):
+                before = card.messages.messages
+                card.show_card(entry, describe_lora(entry, lora), colour)
+                is_reordered |= card.messages.messages != before
+        self._shown = shown
+        if is_reordered:
+            self._order_tabbing()
         newest = [path for path in entries if path in session.inputs.loras.keys() - self._read]
         self._read = set(session.inputs.loras)
         if newest:
             # A card has its size only once its layout has run.
-            shown = self.cards[newest[-1]]
-            QTimer.singleShot(30, shown, lambda: self._scroll.ensureWidgetVisible(shown, 0, 0))
+            last = self.cards[newest[-1]]
+            QTimer.singleShot(30, last, lambda: self._scroll.ensureWidgetVisible(last, 0, 0))
         self._count.setText(str(len(entries) or ""))
+
+    def _order_tabbing(self) -> None:
+        previous: QWidget = self._add
+        for widget in (w for path in self._shown for w in self.cards[path].findChildren(QWidget)):
+            if widget.focusPolicy() & Qt.FocusPolicy.TabFocus:
+                QWidget.setTabOrder(previous, previous := widget)

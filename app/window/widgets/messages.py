@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
 
 from PySide6.QtCore import Qt
-from PySide6.QtWidgets import QFrame, QLabel, QWidget
+from PySide6.QtWidgets import QFileDialog, QFrame, QLabel, QWidget
 
 from ..state.wording import Action, Message, Tone
 from ..theme import colours, icon
@@ -24,7 +25,11 @@ class ToneIcon(QLabel):
     def show_tone(self, tone: Tone) -> None:
         if self.property("tone") != tone:
             self.setProperty("tone", tone)
-            self.setPixmap(icon(_GLYPHS[tone], getattr(colours(), tone)).pixmap(16, 16))
+            self.retint()
+
+    def retint(self) -> None:
+        tone = self.property("tone")
+        self.setPixmap(icon(_GLYPHS[tone], getattr(colours(), tone)).pixmap(16, 16))
 
 
 class MessageList(QWidget):
@@ -62,7 +67,7 @@ class MessageList(QWidget):
                 button(action.title, partial(self._take, message, action), "link")
                 for action in message.actions
             ]
-            body.addLayout(row(*links, STRETCH))
+            body.addLayout(row(*links, STRETCH, spacing=14))
         layout = row(column(ToneIcon(message.tone), STRETCH), margins=(10, 8, 10, 8))
         layout.addLayout(body, 1)
         if self._dismiss:
@@ -71,7 +76,11 @@ class MessageList(QWidget):
         return styled(framed(layout, "message"), tone=message.tone)
 
     def _take(self, message: Message, action: Action) -> None:
-        if self._act:
+        if action.ask:
+            if not (name := QFileDialog.getOpenFileName(self, action.title.rstrip("…"))[0]):
+                return
+            action.ask(Path(name))
+        elif self._act:
             self._act(action)
         if self._dismiss:
             self._dismiss(message)

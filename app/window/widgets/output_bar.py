@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from PySide6.QtCore import QPoint, Qt, QTimer
-from PySide6.QtGui import QPainter
+from PySide6.QtCore import QPoint, QRegularExpression, Qt, QTimer
+from PySide6.QtGui import QPainter, QRegularExpressionValidator
 from PySide6.QtWidgets import (
     QFileDialog,
     QFormLayout,
@@ -17,16 +18,16 @@ from PySide6.QtWidgets import (
 )
 
 from ....core.plan.casting import DTYPES
-from ....core.plan.recipe import DEFAULT_MEMORY, LAYOUTS, ROUNDINGS
+from ....core.plan.recipe import DEFAULT_MEMORY, LAYOUTS, ROUNDINGS, Sharding
 from ....core.units import format_size
 from ..link import Link
 from ..state.session import Session, Topic
-from ..state.status import Status, describe_status, progress_message
+from ..state.status import Status, describe_status, queue_message
 from ..state.wording import fidelity_text
 from ..theme import colours
 from .controls import Choice, line_edit
 from .messages import ToneIcon
-from .parts import Label, Paragraph, button, column, replace_widgets, row, styled
+from .parts import Label, Paragraph, button, column, framed, replace_widgets, row, styled
 from .tables import Index
 
 _MB, _GB = 10**6, 10**9
@@ -72,23 +73,37 @@ class Options(QFrame):
         styled(self, role="popover")
         session = self._session = link.session
         self.shards = Choice("Largest shard", "Write a folder of files of at most this size")
+        self.parallel = Choice("Tensor-parallel shards", "Write a folder with a shard for each GPU")
+        self.seed = line_edit("Seed", "0")
+        self.seed.setToolTip("For stochastic rounding and DARE. The same seed gives the same file.")
+        self.seed.setValidator(QRegularExpressionValidator(QRegularExpression("[0-9]{0,18}"), self))
         self.device = Choice("Device")
         self.memory = Choice("Memory budget", "Budgets change the speed, never the result")
         self.vram = Choice("GPU memory budget", self.memory.toolTip())
         form = QFormLayout(self, horizontalSpacing=16, verticalSpacing=8)
         form.setContentsMargins(14, 14, 14, 14)
-        for choice in (self.shards, self.device, self.memory, self.vram):
+        for choice in (self.shards, self.parallel, self.seed, self.device, self.memory, self.vram):
             choice.setMinimumWidth(190)
             form.addRow(Label(choice.accessibleName(), tone="muted"), choice)
         self.shards.chosen.connect(lambda size: session.edit(max_shard_size=size))
+        self.parallel.chosen.connect(self._cut)
+        self.seed.textEdited.connect(lambda text: session.edit(seed=int(text or 0)))
         self.device.chosen.connect(lambda name: session.edit_resources(device=name))
         self.device.opening.connect(session.find_devices)
         self.memory.chosen.connect(lambda size: session.edit_resources(memory=size))
         self.vram.chosen.connect(lambda size: session.edit_resources(vram=size))
         link.watch(self._refresh, Topic.RECIPE, Topic.DEVICES)
 
+    def _cut(self, count: int | None) -> None:
+        sharding = self._session.recipe.sharding or Sharding(0)
+        self._session.edit(sharding=replace(sharding, count=count) if count else None)
+
     def _refresh(self) -> None:
         recipe = self._session.recipe
+        counts = [(None, "None"), *((count, str(count)) for count in (2, 4, 8, 16))]
+        self.parallel.offer(counts, recipe.sharding and recipe.sharding.count)
+        if (self.seed.text() or "0") != str(recipe.seed):
+            self.seed.setText(str(recipe.seed))
         devices = self._session.devices or [("auto", "Automatic"), ("cpu", "CPU")]
         self.device.offer(devices, recipe.resources.device)
         for choice, sizes, current in (
@@ -126,7 +141,7 @@ class OutputBar(QFrame):
         self._tone, self.text, self.detail = ToneIcon(), Paragraph(), Label(role="small")
         self._actions = row()
         self.progress = QProgressBar(textVisible=False, maximum=1000)
-        self.progress.setFixedWidth(420)
+        self.progress.setFixedWidth(340)
         self.cancel = button("Cancel", session.cancel, tip="Stop, and write nothing (Esc)")
         self.start = button("Fuse", self.start_job, "primary", tip="Write the output (Ctrl+Enter)")
         for each in (self.cancel, self.start):
@@ -134,7 +149,8 @@ class OutputBar(QFrame):
         words = column(self.text, self.detail, spacing=1)
         state = row(self._tone, words, self._actions, self.progress, 6, self.cancel, self.start)
         state.setStretch(1, 1)
-        self.setLayout(column(settings, state, spacing=10, margins=(14, 10, 12, 10)))
+        self.settings = framed(settings)
+        self.setLayout(column(self.settings, state, spacing=10, margins=(14, 10, 12, 10)))
 
         self.path.textEdited.connect(self._typed)
         self.path.editingFinished.connect(self._finish_typing)
@@ -183,18 +199,19 @@ class OutputBar(QFrame):
         if message.actions != before.actions:
             buttons = (button(a.title, partial(session.edit, **a.edits)) for a in message.actions)
             replace_widgets(self._actions, buttons)
-        if session.job and session.job.progress is None:
+        if session.queue.running and session.queue.running.progress is None:
             self.progress.reset()
         self.progress.setVisible(session.is_running)
         self.cancel.setVisible(session.is_running)
-        self.start.setVisible(not session.is_running)
+        self.settings.setVisible(bool(session.recipe.model or session.recipe.loras))
+        self.start.setVisible(status.can_start or not session.is_running)
         self.start.setEnabled(status.can_start)
         self.start.setText(status.verb)
 
     def _show_progress(self) -> None:
-        if (job := self._session.job) and job.progress:
+        if (job := self._session.queue.running) and job.progress:
             self.progress.setValue(round(1000 * job.progress.fraction))
-            self.text.setText(progress_message(job).text)
+            self.text.setText(queue_message(self._session).text)
 
     def _typed(self, text: str) -> None:
         self.path.setModified(True)

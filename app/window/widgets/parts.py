@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from PySide6.QtCore import QSize, Qt
-from PySide6.QtGui import QPainter, QPaintEvent
+from PySide6.QtGui import QColor, QPainter, QPaintEvent
 from PySide6.QtWidgets import (
     QBoxLayout,
     QFileDialog,
@@ -18,6 +18,7 @@ from PySide6.QtWidgets import (
     QLayout,
     QMenu,
     QPushButton,
+    QScrollArea,
     QSizePolicy,
     QSplitter,
     QVBoxLayout,
@@ -27,6 +28,12 @@ from PySide6.QtWidgets import (
 from ..theme import icon
 
 STRETCH = None
+ARROWS: dict[int, tuple[int, int]] = {
+    Qt.Key.Key_Up: (-1, 0),
+    Qt.Key.Key_Down: (1, 0),
+    Qt.Key.Key_Left: (0, -1),
+    Qt.Key.Key_Right: (0, 1),
+}
 _LONG_WORD = re.compile(r"\S{28,}")
 _Widget = TypeVar("_Widget", bound=QWidget)
 _Layout = TypeVar("_Layout", bound=QBoxLayout)
@@ -54,6 +61,7 @@ class Label(QLabel):
         super().__init__()
         self.setTextFormat(Qt.TextFormat.PlainText)
         self.setText(text)
+        self.elide = Qt.TextElideMode.ElideMiddle
         styled(self, role=role, tone=tone)
 
     def minimumSizeHint(self) -> QSize:
@@ -64,9 +72,7 @@ class Label(QLabel):
         if self.sizeHint().width() <= self.width():
             super().paintEvent(event)
             return
-        text = self.fontMetrics().elidedText(
-            self.text(), Qt.TextElideMode.ElideMiddle, area.width()
-        )
+        text = self.fontMetrics().elidedText(self.text(), self.elide, area.width())
         with QPainter(self) as painter:
             painter.drawText(area, self.alignment(), text)
 
@@ -92,16 +98,47 @@ class Paragraph(QLabel):
         self.setVisible(bool(text))
 
 
+class Hint(Paragraph):
+    """What an empty view says, in its middle."""
+
+    def __init__(self, text: str = "") -> None:
+        super().__init__(text, tone="muted")
+        self.setAlignment(Qt.AlignmentFlag.AlignCenter)
+
+
+class Dot(QWidget):
+    def __init__(self, colour: str) -> None:
+        super().__init__()
+        self._colour = colour
+        self.setFixedSize(8, 8)
+
+    def paintEvent(self, event: QPaintEvent) -> None:
+        with QPainter(self) as painter:
+            painter.setRenderHint(QPainter.RenderHint.Antialiasing)
+            painter.setPen(Qt.PenStyle.NoPen)
+            painter.setBrush(QColor(self._colour))
+            painter.drawEllipse(self.rect())
+
+
+class Button(QPushButton):
+    def __init__(self, title: str, glyph: str) -> None:
+        super().__init__(title)
+        self._glyph = glyph
+        self.retint()
+
+    def retint(self) -> None:
+        if self._glyph:
+            self.setIcon(icon(self._glyph))
+
+
 def button(
     title: str, action: Callable[[], object] | None, role: str = "", glyph: str = "", tip: str = ""
 ) -> QPushButton:
-    made = styled(QPushButton(title), role=role)
+    made = styled(Button(title, glyph), role=role)
     made.setCursor(Qt.CursorShape.PointingHandCursor)
     made.setFocusPolicy(Qt.FocusPolicy.TabFocus)
     made.setToolTip(tip)
     made.setAccessibleName(title or tip)
-    if glyph:
-        made.setIcon(icon(glyph))
     if action:
         made.clicked.connect(lambda: action())
     return made
@@ -136,6 +173,14 @@ def framed(layout: QLayout, role: str = "") -> QFrame:
     frame = styled(QFrame(), role=role)
     frame.setLayout(layout)
     return frame
+
+
+def scrolled(layout: QLayout) -> QScrollArea:
+    area = QScrollArea(widgetResizable=True)
+    area.setHorizontalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
+    area.setFocusPolicy(Qt.FocusPolicy.NoFocus)
+    area.setWidget(framed(layout))
+    return area
 
 
 def splitter(orientation: Qt.Orientation, sizes: dict[QWidget, int]) -> QSplitter:

@@ -24,12 +24,13 @@ ROW_HEIGHT = 24
 DISPLAY = Qt.ItemDataRole.DisplayRole.value
 TOOLTIP = Qt.ItemDataRole.ToolTipRole.value
 BACKGROUND = Qt.ItemDataRole.BackgroundRole.value
+FOREGROUND = Qt.ItemDataRole.ForegroundRole.value
 
 
 class Rows(QAbstractTableModel):
     def __init__(self, parent: Table, headings: Sequence[str]) -> None:
         super().__init__(parent)
-        self._table, self._headings = parent, headings
+        self._table, self.headings = parent, headings
         self.count = 0
         self.cells: Callable[[int], Sequence[str]] = lambda _: ()
 
@@ -37,16 +38,18 @@ class Rows(QAbstractTableModel):
         return self.count
 
     def columnCount(self, parent: Index = ROOT) -> int:
-        return len(self._headings)
+        return len(self.headings)
 
     def headerData(self, section: int, orientation: Qt.Orientation, role: int = DISPLAY) -> Any:
         is_heading = role == DISPLAY and orientation == Qt.Orientation.Horizontal
-        return self._headings[section] if is_heading else None
+        return self.headings[section] if is_heading else None
 
     def data(self, index: Index, role: int = DISPLAY) -> Any:
         if role in (DISPLAY, TOOLTIP):
             return self.cells(index.row())[index.column()]
         if role == BACKGROUND and (colour := self._table.shade(index.row())):
+            return QColor(colour)
+        if role == FOREGROUND and (colour := self._table.ink(index.row(), index.column())):
             return QColor(colour)
         return None
 
@@ -60,6 +63,7 @@ class Table(QTableView):
     def __init__(self, name: str, columns: dict[str, int]) -> None:
         super().__init__()
         self.shade: Callable[[int], str | None] = lambda _: None
+        self.ink: Callable[[int, int], str | None] = lambda *_: None
         self.rows = Rows(self, list(columns))
         self.setModel(self.rows)
         self.setAccessibleName(name)
@@ -83,10 +87,16 @@ class Table(QTableView):
         self.pressed.connect(self._pick)
         self.selectionModel().currentRowChanged.connect(self._pick)
 
-    def show_rows(self, count: int, cells: Callable[[int], Sequence[str]]) -> None:
-        self.rows.beginResetModel()
+    def show_rows(
+        self, count: int, cells: Callable[[int], Sequence[str]], *, is_same: bool = False
+    ) -> None:
+        """`is_same` says that only the rows' texts have changed."""
+        if not is_same:
+            self.rows.beginResetModel()
         self.rows.count, self.rows.cells = count, lru_cache(maxsize=256)(cells)
-        self.rows.endResetModel()
+        if not is_same:
+            self.rows.endResetModel()
+        self.viewport().update()
 
     def scroll_to_row(self, position: int | None) -> None:
         if position is not None:

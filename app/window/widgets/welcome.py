@@ -33,14 +33,19 @@ class Welcome(QFrame):
         self.example = button("Try an example", link.session.open_example)
         files = button("Open files…", open_files, "primary")
         buttons = row(STRETCH, files, button("Open folder…", open_folder), self.example, STRETCH)
-        self.setLayout(column(STRETCH, mark, 12, self._title, hint, 18, buttons, STRETCH))
-        link.watch(self._refresh, Topic.RECIPE, Topic.NOTICES)
+        self.restore = button("Restore unsaved work", link.session.document.recover, "link")
+        restore = row(STRETCH, self.restore, STRETCH)
+        self.setLayout(
+            column(STRETCH, mark, 12, self._title, hint, 18, buttons, 6, restore, STRETCH)
+        )
+        link.watch(self._refresh, Topic.RECIPE, Topic.NOTICES, Topic.PREVIEW)
 
     def _refresh(self) -> None:
         session = self._session
-        if session.arriving or session.recipe.model:
+        if session.opener.arriving or (session.recipe.model and not session.preview.refusal):
             self._title.setText("Reading…")
         else:
             has_loras = bool(session.recipe.loras)
             self._title.setText("Now drop the model" if has_loras else "Drop a model and its LoRAs")
+        self.restore.setVisible(bool(session.document.recoverable and not session.history.past))
         self.example.setVisible(not session.recipe.loras)

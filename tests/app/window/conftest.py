@@ -14,7 +14,23 @@ def themed(qapp):
 
 
 @pytest.fixture
-def window(qtbot, themed):
+def open_window(qtbot, themed, tmp_path_factory, monkeypatch):
+    """Opens windows that share settings with each other, and with no other test."""
+    home = tmp_path_factory.mktemp("home")
+    for kind in ("CONFIG", "STATE", "CACHE"):
+        monkeypatch.setenv(f"XDG_{kind}_HOME", str(home / kind))
+    opened = []
+    yield lambda: opened.append(_shown(qtbot)) or opened[-1]
+    for each in opened:
+        each.session.close()
+
+
+@pytest.fixture
+def window(open_window):
+    return open_window()
+
+
+def _shown(qtbot):
     made = MainWindow()
     made.resize(1280, 720)
     qtbot.addWidget(made, before_close_func=lambda each: each.session.close() or each.hide())

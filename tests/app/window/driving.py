@@ -2,10 +2,10 @@
 
 import time
 
-from PySide6.QtCore import QMimeData, QPointF, Qt, QUrl
-from PySide6.QtGui import QDragEnterEvent, QDragMoveEvent, QDropEvent
+from PySide6.QtCore import QEvent, QMimeData, QPointF, Qt, QUrl
+from PySide6.QtGui import QDragEnterEvent, QDragMoveEvent, QDropEvent, QMouseEvent
 from PySide6.QtTest import QTest
-from PySide6.QtWidgets import QApplication, QLabel, QPushButton
+from PySide6.QtWidgets import QApplication, QComboBox, QLabel, QPushButton
 
 LEFT, PLAIN = Qt.MouseButton.LeftButton, Qt.KeyboardModifier.NoModifier
 
@@ -64,6 +64,55 @@ def choose(window, choice, title):
     settle(window)
 
 
+def page(window, name):
+    """Go to a tab, and give its panel."""
+    window.tabs.reveal(tab := getattr(window.tabs, name))
+    settle(window)
+    return tab.panel
+
+
+def command(window, title):
+    action = window.menus.commands[title]
+    assert action.isEnabled()
+    action.trigger()
+    settle(window)
+
+
+def pick(window, menu, title):
+    menu.aboutToShow.emit()
+    next(each for each in menu.actions() if title in each.text()).trigger()
+    settle(window)
+
+
+def drag(window, widget, *points):
+    """The points are in the widget as it lies now, though it may move."""
+    first, *rest = places = [widget.mapToGlobal(QPointF(each).toPoint()) for each in points]
+    QTest.mousePress(widget, LEFT, pos=widget.mapFromGlobal(first))
+    for place in rest:
+        local = QPointF(widget.mapFromGlobal(place))
+        move = QEvent.Type.MouseMove, local, QPointF(place), Qt.MouseButton.NoButton, LEFT, PLAIN
+        QApplication.sendEvent(widget, QMouseEvent(*move))
+        QApplication.processEvents()
+    QTest.mouseRelease(widget, LEFT, pos=widget.mapFromGlobal(places[-1]))
+    settle(window)
+
+
 def text_of(widget):
     labels = [each for each in widget.findChildren(QLabel) if each.isVisible()]
     return "\n".join(each.text() for each in labels).replace("\u200b", "")
+
+
+def fill_in(window, tool, **values):
+    command(window, tool)
+    dialog = QApplication.activeModalWidget()
+    for name, value in values.items():
+        if isinstance(field := dialog.inputs[name], QComboBox):
+            choose(window, field, value)
+        else:
+            type_into(window, getattr(field, "edit", field), value)
+    return dialog
+
+
+def run_tool(window, tool, **values):
+    click(window, fill_in(window, tool, **values).start)
+    return window.session.job

@@ -18,31 +18,15 @@ from tests.app.window.driving import (
     choose,
     click,
     drop,
+    page,
     press,
     settle,
     text_of,
     type_into,
 )
+from tests.app.window.results import QKV, assert_fused, fuse
 from tests.support.flux import exact_update
 from tests.support.measures import assert_accurate, kept_and_noise, same_bits
-
-QKV = "double_blocks.0.img_attn.qkv.weight"
-
-
-def fuse(window):
-    click(window, window.output_bar.start)
-    return load_file(window.session.job.outcome.output)
-
-
-def assert_fused(fused, flux, *strengths):
-    assert fused.keys() == flux.weights.keys()
-    for key, base in flux.weights.items():
-        update = exact_update(key, zip(flux.tensors, strengths, strict=False))
-        if isinstance(update, int):
-            assert same_bits(fused[key], base)
-        else:
-            assert_accurate(fused[key], base.double() + update)
-    assert not same_bits(fused[QKV], flux.weights[QKV])
 
 
 def test_dropped_files_fuse_into_the_named_output(window, flux, tmp_path):
@@ -97,9 +81,12 @@ def test_slider_switch_and_remove(window, flux):
     assert not window.output_bar.start.isEnabled()
 
 
-@pytest.mark.parametrize("part", ["mapping.editor", "output_bar.path", "key_tree.view", "stack"])
+@pytest.mark.parametrize(
+    "part", ["tabs.mapping.panel.editor", "output_bar.path", "key_tree.view", "stack"]
+)
 def test_files_drop_anywhere(window, flux, part):
     drop(window, flux.model)
+    page(window, "mapping")
     target = window
     for name in part.split("."):
         target = getattr(target, name)

@@ -10,11 +10,28 @@ from PySide6.QtTest import QTest
 from PySide6.QtWidgets import QFileDialog
 from safetensors.torch import load_file
 
-from tests.app.window.driving import LEFT, choose, click, drop, press, settle, text_of, type_into
+from tests.app.window.driving import (
+    LEFT,
+    choose,
+    click,
+    drop,
+    page,
+    pick,
+    press,
+    settle,
+    text_of,
+    type_into,
+)
 from tests.support.measures import assert_same_tensors
 
 QKV = "double_blocks.1.img_attn.qkv.weight"
 PROGRAM = "qkv -> q, k, v, axis=0\nw^T -> t\njunk -> _\n"
+
+
+@pytest.fixture
+def window(window):
+    window.mapping = page(window, "mapping")
+    return window
 
 
 @pytest.fixture
@@ -28,10 +45,7 @@ def small(window, save, tmp_path):
 
 
 def start_from(window, ending):
-    menu = window.mapping.start_from.menu()
-    menu.aboutToShow.emit()
-    next(each for each in menu.actions() if each.text().endswith(ending)).trigger()
-    settle(window)
+    pick(window, window.mapping.start_from.menu(), ending)
 
 
 def convert(window):

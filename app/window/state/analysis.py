@@ -1,0 +1,137 @@
+"""What the stack does to the model, measured in the background and kept up with the sliders."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ....core.errors import RefusalError
+from ....core.plan.recipe import LoraEntry, Recipe
+from .inputs import Inputs, OpenLora
+from .requests import Request, Requests
+from .topics import Announce, Topic
+
+if TYPE_CHECKING:
+    from ....core.analysis import Section, Spectrum, Survey
+    from ....core.plan.tool_jobs import Compare
+    from ....core.tools import Comparison
+
+
+@dataclass(frozen=True, eq=False)
+class Difference:
+    """A comparison, with its tensors arranged as the impact map's are."""
+
+    comparison: Comparison
+    keys: Sequence[str]
+    sections: Sequence[Section]
+
+
+class Analysis:
+    """`survey` is of the LoRAs at `paths`, and `share` of it is measured."""
+
+    def __init__(self, requests: Requests, announce: Announce) -> None:
+        self._requests, self._announce = requests, announce
+        self._inputs = Inputs()
+        self._wanted: tuple[Path, ...] = ()
+        self.survey: Survey | None = None
+        self.paths: tuple[Path, ...] = ()
+        self.share = 0.0
+        self.refusal: RefusalError | None = None
+        self.spectra: dict[OpenLora, Spectrum | None] = {}
+        self.difference: Difference | None = None
+
+    def follow(self, inputs: Inputs) -> None:
+        """Measure again if the files or their order have changed."""
+        paths = tuple(inputs.loras)
+        if (inputs, paths) == (self._inputs, self._wanted):
+            return
+        if inputs.target is not self._inputs.target or not paths:
+            self._show(None, (), 0.0)
+        self._inputs, self._wanted, self.refusal = inputs, paths, None
+        self.spectra = {k: v for k, v in self.spectra.items() if k in inputs.loras.values()}
+        self._requests.cancel("survey")
+        if not ((model := inputs.target) and paths):
+            return
+        matches = [
+            each.match if isinstance(each, OpenLora) else None for each in inputs.loras.values()
+        ]
+
+        def work(request: Request) -> None:
+            from ....core.analysis import Survey
+
+            survey = Survey(model, matches)
+            request.reply(self._show, survey, paths, 0.0)
+            survey.measure(
+                lambda s: request.reply(self._show, survey, paths, s), request.superseded
+            )
+            request.reply(self._show, survey, paths, 1.0)
+
+        self._requests.submit("survey", work, self._failed)
+
+    def entries(self, recipe: Recipe) -> list[LoraEntry]:
+        """In the survey's order, which lags an edit of the stack for a moment."""
+        own = {entry.path: entry for entry in recipe.loras}
+        return [own.get(path) or LoraEntry(path, enabled=False) for path in self.paths]
+
+    def settle(self, recipe: Recipe) -> None:
+        """Make exact the figures that strengths alone cannot give, as when DoRA follows a LoRA."""
+        survey, entries = self.survey, self.entries(recipe)
+
+        def work(request: Request) -> None:
+            if survey and survey.impact(entries).approximate.any():
+                survey.measure_exactly(entries, cancel=request.superseded)
+                request.reply(self._announce, Topic.SURVEY)
+
+        # A refusal is of the recipe, and the output bar has it already.
+        self._requests.submit("exact impact", work, lambda _: None)
+
+    def find_spectra(self) -> None:
+        model, loras = self._inputs.target, self._inputs.loras.values()
+        wanted = [each for each in loras if isinstance(each, OpenLora) and each not in self.spectra]
+
+        def work(request: Request) -> None:
+            from ....core.analysis import spectrum_of
+
+            for lora in wanted:
+                assert model and lora.match
+                try:
+                    spectrum = spectrum_of(model, lora.match, request.superseded)
+                except RefusalError:
+                    spectrum = None  # its card says why
+                request.reply(self._set_spectrum, lora, spectrum)
+
+        if model and wanted:
+            self._requests.submit("spectra", work, self._failed)
+
+    def show_difference(self, job: Compare, comparison: Comparison) -> None:
+        def work(request: Request) -> None:
+            from ....core.analysis.sections import arrange
+            from ....core.families import open_model
+
+            keys = tuple(comparison.tensors)
+            found = Difference(comparison, keys, arrange(open_model(job.first), keys))
+            request.reply(self._set_difference, found)
+
+        self._requests.submit("difference", work, self._failed)
+
+    def _show(self, survey: Survey | None, paths: tuple[Path, ...], share: float) -> None:
+        self.survey, self.paths, self.share = survey, paths, share
+        self._announce(Topic.SURVEY)
+
+    def _set_spectrum(self, lora: OpenLora, spectrum: Spectrum | None) -> None:
+        self.spectra[lora] = spectrum
+        self._announce(Topic.SPECTRA)
+
+    def _set_difference(self, difference: Difference) -> None:
+        self.difference = difference
+        self._announce(Topic.COMPARISON)
+
+    def _failed(self, refusal: RefusalError) -> None:
+        self.refusal = refusal
+        self._announce(Topic.SURVEY)
+
+
+def at_unit_strength(entry: LoraEntry) -> LoraEntry:
+    return replace(LoraEntry(entry.path), enabled=entry.enabled)

@@ -1,0 +1,77 @@
+"""The recipe's file, and a copy of unsaved work for the next run."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from platformdirs import user_state_path
+
+from ....core.errors import RefusalError
+from ....core.plan.recipe import Recipe
+from .requests import Request
+from .topics import Announce, Topic
+from .wording import Message
+
+if TYPE_CHECKING:
+    from .session import Session
+
+
+class Document:
+    """`recoverable` is what the last run left unsaved, set aside so that this run keeps it."""
+
+    def __init__(self, session: Session, announce: Announce) -> None:
+        self._session, self._announce = session, announce
+        self._saved = Recipe()
+        self.path: Path | None = None
+        self._copy = user_state_path("tensorweld", appauthor=False) / "unsaved.toml"
+        self.recoverable: Path | None = None
+        with suppress(OSError):
+            self.recoverable = self._copy.replace(self._copy.with_stem("last-session"))
+
+    @property
+    def is_unsaved(self) -> bool:
+        return self._session.authored not in (self._saved, Recipe())
+
+    def opened(self, path: Path | None, *, is_saved: bool) -> None:
+        self.path, self._saved = path, self._session.authored if is_saved else Recipe()
+        self._announce(Topic.DOCUMENT)
+
+    def recover(self) -> None:
+        if self.recoverable:
+            self._session.opener.reopen(self.recoverable, is_recovered=True)
+
+    def save(self, path: Path) -> None:
+        session, authored, recipe = self._session, self._session.authored, self._session.recipe
+
+        def work(request: Request) -> None:
+            from ....core.recipes import save_recipe
+
+            save_recipe(recipe, path)
+            request.reply(saved)
+
+        def saved() -> None:
+            self.path, self._saved = path, authored
+            session.settings.remember([path])
+            session.notify(Message("good", f"Saved {path}"))
+            self._announce(Topic.DOCUMENT)
+
+        session.requests.submit(f"save {path}", work, session.complain)
+
+    def keep_copy(self, *, at_once: bool = False) -> None:
+        recipe = self._session.authored if self.is_unsaved else None
+
+        def work(_: object = None) -> None:
+            with suppress(RefusalError, OSError):
+                if recipe:
+                    from ....core.recipes import save_recipe
+
+                    save_recipe(recipe, self._copy)
+                else:
+                    self._copy.unlink(missing_ok=True)
+
+        if at_once:
+            work()
+        else:
+            self._session.requests.submit("keep a copy", work, self._session.complain)

@@ -1,0 +1,126 @@
+"""What the impact map and the overlap view show."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import combinations
+from math import floor, isfinite, log10
+from pathlib import Path
+
+import numpy as np
+
+from ....core.analysis import Section, Spectrum
+from ....core.errors import RefusalError
+from ....core.plan.recipe import Recipe
+from ....core.units import counted
+from .analysis import Analysis, Difference, at_unit_strength
+from .wording import joined, percent_text, refusal_message
+
+_STEPS = (1, 1.5, 2, 3, 4, 5, 6, 8, 10)
+_TOP_PERCENTILE = 98
+_RELATED = 0.2
+
+
+@dataclass(frozen=True, eq=False)
+class ImpactMap:
+    """`ratios` are by `keys`, and `top` has the last colour. With no sections, `text` says why."""
+
+    text: str
+    sections: Sequence[Section] = ()
+    keys: Sequence[str] = ()
+    ratios: Sequence[float] | np.ndarray = ()
+    top: float = 1.0
+    is_approximate: bool = False
+
+    def grid(self, section: Section) -> np.ndarray:
+        """Layers down and blocks across, which suits a wide panel."""
+        return np.append(self.ratios, np.nan)[section.cells.T]
+
+
+@dataclass(frozen=True, eq=False)
+class PairMap:
+    """`cosines` has a row for each of `pairs`, whose title ends with its overall value."""
+
+    text: str
+    pairs: Sequence[str] = ()
+    blocks: Sequence[str] = ()
+    cosines: np.ndarray | None = None
+
+
+def impact_map(analysis: Analysis, recipe: Recipe, only: Path | None = None) -> ImpactMap:
+    survey, entries = analysis.survey, analysis.entries(recipe)
+    if not recipe.loras:
+        return ImpactMap("Add a LoRA to see where it changes the model.")
+    if analysis.refusal:
+        return ImpactMap(refusal_message(analysis.refusal).text)
+    if survey is None:
+        return ImpactMap("Reading…")
+    if not survey.keys:
+        return ImpactMap("No LoRA in the stack fits this model.")
+    position = analysis.paths.index(only) if only in analysis.paths else None
+    try:
+        impact = survey.impact(entries, position)
+    except RefusalError as refusal:
+        return ImpactMap(refusal_message(refusal).text)
+    # The scale is that of strength 1, so that a weaker mix looks weaker.
+    unit = survey.impact(list(map(at_unit_strength, entries)), position)
+    text = joined(
+        f"Changes these weights by {percent_text(impact.overall)}" * isfinite(impact.overall),
+        f"measuring, {analysis.share:.0%}" * (analysis.share < 1),
+        "approximate" * (is_approximate := bool(impact.approximate.any())),
+    )
+    top = scale_top(unit.ratios, impact.ratios)
+    return ImpactMap(text, survey.sections, survey.keys, impact.ratios, top, is_approximate)
+
+
+def difference_map(difference: Difference) -> ImpactMap:
+    found = difference.comparison
+    ratios = np.array([found.tensors[key].error for key in difference.keys])
+    text = f"{len(found.changed):,} of {counted(len(found.tensors), 'tensor')} differ"
+    text = joined(text, f"by {percent_text(found.error)} overall" * bool(found.changed))
+    return ImpactMap(text, difference.sections, difference.keys, ratios, scale_top(ratios))
+
+
+def scale_top(*sets: np.ndarray) -> float:
+    """A round number that all but a few outliers are under."""
+    sizes = (abs(values[np.isfinite(values) & (values != 0)]) for values in sets)
+    top = max((_high(each) for each in sizes if each.size), default=0.01)
+    unit = 10.0 ** floor(log10(top))
+    return next((step * unit for step in _STEPS if step * unit >= top), top)
+
+
+def _high(values: np.ndarray) -> float:
+    place = values.size * _TOP_PERCENTILE // 100
+    return float(np.partition(values, place)[place])
+
+
+def pair_map(analysis: Analysis, recipe: Recipe) -> PairMap:
+    entries = analysis.entries(recipe)
+    pairs = list(combinations([n for n, entry in enumerate(entries) if entry.enabled], 2))
+    if analysis.survey is None or not pairs:
+        return PairMap("With two or more LoRAs, this shows which pull the same way or cancel.")
+    try:
+        overlap = analysis.survey.overlap(entries)
+    except RefusalError as refusal:
+        return PairMap(refusal_message(refusal).text)
+    cosines = np.array([[overlap.cosines[i, j], *overlap.by_block[:, i, j]] for i, j in pairs])
+    names = [(entries[i].path.stem, entries[j].path.stem) for i, j in pairs]
+    closest = int(abs(np.nan_to_num(cosines[:, 0])).argmax())
+    cosine, (first, second) = cosines[closest, 0], names[closest]
+    text = "These LoRAs are unrelated: none repeats or cancels another."
+    if abs(cosine) >= _RELATED:
+        verb = "pull the same way" if cosine > 0 else "partly cancel"
+        text = f"{first} and {second} {verb} ({cosine:+.2f})."
+    text = text if analysis.share >= 0.5 else "Measuring…"
+    overall = np.nan_to_num(cosines[:, 0]).round(2) + 0
+    titles = [f"{a} · {b}   {value:+.2f}" for (a, b), value in zip(names, overall, strict=True)]
+    return PairMap(text, titles, overlap.blocks, cosines[:, 1:])
+
+
+def rank_text(spectrum: Spectrum) -> str:
+    if spectrum.used_rank is None:
+        return f"needs a rank above {len(spectrum.values)}"
+    if spectrum.estimated:
+        return f"uses about rank {spectrum.used_rank}"
+    return f"uses rank {spectrum.used_rank} of {len(spectrum.values)}"

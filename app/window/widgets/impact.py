@@ -1,0 +1,124 @@
+"""The impact map: how much each layer of each block changes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from math import isnan
+from pathlib import Path
+
+import numpy as np
+from PySide6.QtWidgets import QWidget
+
+from ....core.analysis import Section
+from ..link import Link
+from ..state.analysis import Difference
+from ..state.maps import ImpactMap, difference_map, impact_map
+from ..state.session import Topic
+from ..state.slices import Focus
+from ..state.wording import joined, percent_text
+from .controls import Choice
+from .heat import Cell, HeatGrid, Legend
+from .lazy import Page
+from .parts import STRETCH, Hint, Label, column, framed, replace_widgets, row, scrolled
+
+_MOST_MARKED = 200
+
+
+class ImpactPanel(Page):
+    def __init__(self, link: Link) -> None:
+        super().__init__(link)
+        self._subject: Path | Difference | None = None
+        self._difference: Difference | None = None
+        self._sections: Sequence[Section] = ()
+        self._pointed: int | None = None
+        self.map = ImpactMap("")
+        self.grids: list[HeatGrid] = []
+        self.subject = Choice("Show the impact of")
+        self.subject.setMaximumWidth(260)
+        self.readout, self.hint, self.legend = Label(tone="muted"), Hint(), Legend("0")
+        self.legend.setToolTip("The size of the change as a share of the weights: ‖ΔW‖ ÷ ‖W‖")
+        self._list = column(spacing=4)
+        self._scroll = scrolled(self._list)
+        self._heading = framed(row(self.subject, 4, self.readout, STRETCH, self.legend))
+        self.setLayout(column(self._heading, self._scroll, self.hint, margins=(12, 8, 12, 4)))
+        self.subject.chosen.connect(self._choose)
+        self.watch(self._refresh, Topic.RECIPE, Topic.SURVEY, Topic.COMPARISON)
+        self.watch(self._mark, Topic.SELECTION)
+        self.watch(self._settle, Topic.PREVIEW, Topic.SURVEY)
+
+    def _choose(self, subject: Path | Difference | None) -> None:
+        self._subject = subject
+        self._refresh()
+
+    def _settle(self) -> None:
+        if self.map.is_approximate and self.session.analysis.share == 1:
+            self.session.analysis.settle(self.session.recipe)
+
+    def _refresh(self) -> None:
+        analysis, recipe = self.session.analysis, self.session.recipe
+        subjects: dict[object, str] = {None: "Whole stack"}
+        subjects |= {entry.path: entry.path.stem for entry in recipe.loras}
+        if difference := analysis.difference:
+            subjects[difference] = f"{difference.comparison.first} → {difference.comparison.second}"
+        if difference is not self._difference:
+            self._subject = self._difference = difference
+        subject = self._subject = self._subject if self._subject in subjects else None
+        self.subject.offer(subjects.items(), subject)
+        is_difference = isinstance(subject, Difference)
+        shown = difference_map(subject) if is_difference else impact_map(analysis, recipe, subject)
+        self.map, is_new = shown, shown.sections is not self._sections
+        if is_new:
+            self._lay_out(shown.sections)
+        for grid, section in zip(self.grids, shown.sections, strict=True):
+            grid.show_cells(section.columns, section.rows, shown.grid(section) / shown.top)
+        if is_new:
+            for grid in self.grids:
+                grid.gutter = max(each.gutter for each in self.grids)
+            self._mark()
+        self.legend.high.setText(percent_text(shown.top))
+        self.hint.setText("" if shown.sections else shown.text)
+        self.hint.setVisible(not shown.sections)
+        self._heading.setVisible(len(subjects) > 1)
+        for part in (self._scroll, self.legend, self.readout):
+            part.setVisible(bool(shown.sections))
+        self._read_out()
+
+    def _lay_out(self, sections: Sequence[Section]) -> None:
+        self._sections, self._pointed = sections, None
+        self.grids = [HeatGrid(f"Impact on {section.title}") for section in sections]
+        parts: list[QWidget] = []
+        for grid, section in zip(self.grids, sections, strict=True):
+            grid.pointed.connect(partial(self._point, section))
+            grid.picked.connect(partial(self._pick, section))
+            parts += [Label(section.title, "small", "plain"), grid] if len(sections) > 1 else [grid]
+        replace_widgets(self._list, parts)
+        for grid, section in zip(self.grids, sections, strict=True):
+            self._list.setStretchFactor(grid, len(section.columns))
+        self._list.addStretch()
+
+    def _read_out(self) -> None:
+        text = self.map.text
+        if self._pointed is not None:
+            ratio = self.map.ratios[self._pointed]
+            change = "measuring…" if isnan(ratio) else percent_text(ratio)
+            text = joined(self.map.keys[self._pointed], change)
+        self.readout.setText(text)
+
+    def _point(self, section: Section, cell: Cell | None) -> None:
+        index = int(section.cells.T[cell]) if cell else -1
+        self._pointed = index if index >= 0 else None
+        self._read_out()
+
+    def _pick(self, section: Section, cell: Cell) -> None:
+        if (index := int(section.cells.T[cell])) >= 0:
+            keys, slices = [self.map.keys[index]], self.session.preview.slices
+            focus = slices.around_sources(keys, self) if slices else Focus(frozenset(keys))
+            self.session.select(focus)
+
+    def _mark(self) -> None:
+        selected = self.session.selection.sources
+        indexes = [n for n, key in enumerate(self.map.keys) if key in selected][:_MOST_MARKED]
+        for grid, section in zip(self.grids, self._sections, strict=True):
+            grid.marked = [(r, c) for r, c in np.argwhere(np.isin(section.cells.T, indexes))]
+            grid.update()

@@ -1,0 +1,74 @@
+"""Preview images, decoded off the interface's thread and only up to a size."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+
+from PySide6.QtCore import QObject, Qt, QTimer
+from PySide6.QtGui import QImage, QImageReader
+
+from ..state.requests import Request, Requests
+
+SIDE = 96
+_MOST_BYTES, _MOST_PIXELS, _MOST_KEPT = 32_000_000, 25_000_000, 600
+_FORMATS = (b"png", b"jpeg", b"jpg", b"webp")
+
+
+def read_thumbnail(path: Path) -> QImage:
+    """A square from the middle. Null for a file that is too large, or no plain picture."""
+    try:
+        if not path.is_file() or path.stat().st_size > _MOST_BYTES:
+            return QImage()
+    except OSError:
+        return QImage()
+    reader = QImageReader(str(path))
+    reader.setDecideFormatFromContent(True)
+    if reader.format().data() not in _FORMATS:
+        return QImage()
+    size = reader.size()
+    width, height = size.width(), size.height()
+    if not size.isValid() or width * height > _MOST_PIXELS or (image := reader.read()).isNull():
+        return QImage()
+    side = min(width, height)
+    square = image.copy((width - side) // 2, (height - side) // 2, side, side)
+    return square.scaled(SIDE, SIDE, mode=Qt.TransformationMode.SmoothTransformation)
+
+
+class Thumbnails(QObject):
+    def __init__(self, parent: QObject, requests: Requests, arrived: Callable[[], object]) -> None:
+        super().__init__(parent)
+        self._requests, self._arrived = requests, arrived
+        self.images: dict[Path, QImage] = {}
+        self._wanted: dict[Path, None] = {}
+        self._is_reading = False
+        self._soon = QTimer(self, singleShot=True, interval=0)
+        self._soon.timeout.connect(self._read)
+
+    def get(self, path: Path) -> QImage | None:
+        """None if it is not read yet, in which case it will be."""
+        if path not in self.images and not self._is_reading:
+            self._wanted[path] = None
+            self._soon.start()
+        return self.images.get(path)
+
+    def _read(self) -> None:
+        wanted, self._wanted, self._is_reading = self._wanted, {}, True
+
+        def work(request: Request) -> None:
+            for path in wanted:
+                if not request.superseded.is_set():
+                    request.reply(self._keep, path, read_thumbnail(path))
+            request.reply(self._finish)
+
+        self._requests.submit("thumbnails", work, lambda _: None)
+
+    def _keep(self, path: Path, image: QImage) -> None:
+        self.images[path] = image
+        if len(self.images) > _MOST_KEPT:
+            del self.images[next(iter(self.images))]
+        self._arrived()
+
+    def _finish(self) -> None:
+        self._is_reading = False
+        self._arrived()

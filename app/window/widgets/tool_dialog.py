@@ -1,0 +1,130 @@
+"""A tool's form, checked as it is filled in, and queued when it is accepted."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from PySide6.QtCore import Qt
+from PySide6.QtWidgets import QCheckBox, QDialog, QFormLayout, QWidget
+
+from ....core.errors import RefusalError
+from ..state.requests import Request
+from ..state.session import Session
+from ..state.tools import RESIZE, Field, Rehearsal, Tool, rehearse
+from ..state.wording import refusal_message
+from .controls import Choice, FileBox, line_edit
+from .messages import MessageList
+from .parts import STRETCH, Label, Paragraph, button, column, row
+
+if TYPE_CHECKING:
+    from .resize_curve import ResizeCurve
+
+_TOPIC = "rehearsal"
+
+
+class ToolDialog(QDialog):
+    def __init__(self, parent: QWidget, session: Session, tool: Tool) -> None:
+        super().__init__(parent)
+        self.setWindowTitle(tool.title)
+        self.setAttribute(Qt.WidgetAttribute.WA_DeleteOnClose)
+        self.setMinimumWidth(620)
+        self._session, self._tool, self._recipe = session, tool, session.recipe
+        self._rehearsal: Rehearsal | None = None
+        self.values: dict[str, Any] = {}
+        self.inputs: dict[str, Any] = {}
+        form = QFormLayout(horizontalSpacing=16, verticalSpacing=8)
+        form.setFieldGrowthPolicy(QFormLayout.FieldGrowthPolicy.AllNonFixedFieldsGrow)
+        for field in tool.fields(self._recipe):
+            self.values[field.name] = field.value
+            self.inputs[field.name] = self._input(field)
+            form.addRow(Label(field.label, tone="muted"), self.inputs[field.name])
+        self.curve: ResizeCurve | None = None
+        if tool is RESIZE:
+            from .resize_curve import ResizeCurve
+
+            self.curve = ResizeCurve(session)
+            self.curve.picked.connect(self._take_rank)
+            self.finished.connect(self.curve.stop)
+            form.insertRow(1, self.curve)
+        self.status = MessageList()
+        self.status.setMinimumHeight(56)
+        self.start, cancel = (
+            button(tool.verb, self._queue, "primary"),
+            button("Cancel", self.reject),
+        )
+        cancel.setAutoDefault(False)
+        self.start.setDefault(True)
+        heading = column(
+            Label(tool.title, "figure"), Paragraph(tool.about, tone="muted"), spacing=2
+        )
+        self.setLayout(
+            column(
+                heading,
+                form,
+                self.status,
+                STRETCH,
+                row(STRETCH, cancel, self.start),
+                spacing=14,
+                margins=20,
+            )
+        )
+        self.finished.connect(lambda: session.requests.cancel(_TOPIC))
+        self._check()
+
+    def _input(self, field: Field) -> QWidget:
+        def take(value: object) -> None:
+            self.values[field.name] = value
+            self._check()
+
+        if field.kind == "choice":
+            choice = Choice(field.label)
+            choice.offer(field.options, field.value)
+            choice.chosen.connect(take)
+            return choice
+        if field.kind == "tick":
+            tick = QCheckBox(field.hint)
+            tick.toggled.connect(take)
+            return tick
+        if field.kind == "text":
+            edit = line_edit(field.label, field.hint)
+            edit.setText(field.value)
+            edit.textChanged.connect(lambda text: take(text.strip()))
+            return edit
+        box = FileBox(field.label, field.hint, is_output=field.kind == "output")
+        box.show_path(field.value)
+        box.changed.connect(take)
+        return box
+
+    def _take_rank(self, rank: int) -> None:
+        self.inputs["share"].clear()
+        self.inputs["rank"].setText(str(rank))
+
+    def _check(self) -> None:
+        tool, values, recipe, taken = (
+            self._tool,
+            dict(self.values),
+            self._recipe,
+            self._session.queue.outputs,
+        )
+        self._rehearsal = None
+        self.start.setEnabled(False)
+        if self.curve:
+            self.curve.follow(values)
+
+        def work(request: Request) -> None:
+            request.reply(self._show, rehearse(tool, values, recipe, taken))
+
+        self._session.requests.submit(_TOPIC, work, self._refuse)
+
+    def _refuse(self, refusal: RefusalError) -> None:
+        self._show(Rehearsal(refusal_message(refusal)))
+
+    def _show(self, rehearsal: Rehearsal) -> None:
+        self._rehearsal = rehearsal
+        self.status.show_messages([rehearsal.message])
+        self.start.setEnabled(bool(rehearsal.jobs))
+
+    def _queue(self) -> None:
+        if self._rehearsal and self._rehearsal.jobs:
+            self._session.enqueue(self._rehearsal.jobs)
+            self.accept()

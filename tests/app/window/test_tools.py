@@ -1,0 +1,87 @@
+import pytest
+import torch
+from PySide6.QtCore import QPointF
+from PySide6.QtTest import QTest
+from safetensors.torch import load_file
+
+from tests.app.window.driving import (
+    LEFT,
+    click,
+    command,
+    drop,
+    fill_in,
+    run_tool,
+    settle,
+    text_of,
+    type_into,
+)
+from tests.app.window.results import QKV, fuse
+from tests.support.flux import exact_update
+
+
+def tuned_weights(flux, *strengths):
+    stack = list(zip(flux.tensors, strengths, strict=False))
+    return {key: (base + exact_update(key, stack)).float() for key, base in flux.weights.items()}
+
+
+def fused_with(window, flux, lora):
+    command(window, "New")
+    drop(window, flux.model, lora)
+    return fuse(window)
+
+
+def assert_same_change(fused, expected):
+    torch.testing.assert_close(fused, expected, atol=2e-5, rtol=0)
+
+
+def test_extract_from_an_empty_window(window, flux, save):
+    tuned = tuned_weights(flux, 1)
+    job = run_tool(window, "Extract a LoRA", base=flux.model, tuned=save("tuned", tuned), rank=4)
+    assert window.job_panel.figures["Captured"].text() == "100%"
+    assert f"Wrote {job.output}" in text_of(window.output_bar)
+    assert_same_change(fused_with(window, flux, job.output), tuned)
+
+
+def test_export_stack_as_lora(window, flux):
+    drop(window, flux.model, *flux.loras)
+    type_into(window, window.stack.cards[flux.loras[1]].strength.box, "-2")
+    job = run_tool(window, "Export stack as LoRA")
+    assert_same_change(fused_with(window, flux, job.output), tuned_weights(flux, 1, -2))
+
+
+def test_resize_shows_the_curve_first_and_takes_a_rank_from_it(window, flux):
+    drop(window, flux.loras[0])
+    dialog = fill_in(window, "Resize a LoRA")
+    plot, point = dialog.curve.plot, dialog.curve.points[1]
+    assert not dialog.start.isEnabled() and not window.session.queue.jobs
+    place = plot.getViewBox().mapViewToScene(QPointF(point.size, 0.5))
+    QTest.mouseClick(plot.viewport(), LEFT, pos=plot.mapFromScene(place))
+    settle(window)
+    click(window, dialog.start)
+
+    small = load_file(window.session.job.output)
+    assert {value.shape[0] for key, value in small.items() if "lora_A" in key} == {2}
+    fused, wanted = fused_with(window, flux, window.session.job.output), tuned_weights(flux, 1)
+    lost, whole = (sum((a[k] - wanted[k]).square().sum() for k in a) for a in (fused, flux.weights))
+    assert point.error == pytest.approx(float(lost / whole) ** 0.5, rel=0.01)
+
+
+def test_convert_never_replaces_a_file(window, flux):
+    drop(window, flux.model, flux.loras[0])
+    dialog = fill_in(window, "Convert a LoRA", output=flux.loras[1].name)
+    assert "already exists" in text_of(dialog) and not dialog.start.isEnabled()
+    dialog.reject()
+    job = run_tool(window, "Convert a LoRA", to="kohya")
+    assert all(key.startswith("lora_unet_") for key in load_file(job.output))
+    assert_same_change(fused_with(window, flux, job.output), tuned_weights(flux, 1))
+
+
+def test_a_comparison_is_shown_on_the_map(window, flux, save):
+    other = flux.weights | {QKV: 1.25 * flux.weights[QKV], "extra": torch.ones(1)}
+    run_tool(window, "Compare models", first=flux.model, second=save("other", other))
+    panel = window.tabs.impact.panel
+    assert panel.isVisible() and f"1 of {len(flux.weights)} tensors differ" in text_of(panel)
+    differing = {key: r for key, r in zip(panel.map.keys, panel.map.ratios, strict=True) if r}
+    assert differing == {QKV: pytest.approx(0.25)}
+    command(window, "Jobs")
+    assert "Only other.safetensors has 1 tensor" in text_of(window.job_panel)
