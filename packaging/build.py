@@ -17,7 +17,7 @@ from pathlib import Path
 from tools import ROOT, SOURCE_FOLDERS, new_environment, output_of, run
 
 TORCH, CUDA = "torch==2.13.0", "cu130"
-PYINSTALLER = "pyinstaller>=6.22,<7"
+BUILD_TOOLS = ("pyinstaller>=6.22,<7", "safetensors")
 
 
 def main() -> None:
@@ -45,7 +45,7 @@ def main() -> None:
     python = new_environment(work / "environment")
     pip = (python, "-m", "pip", "install", "--quiet", "--no-compile")
     run(*pip, *([options.torch] if options.torch else torch_requirement(options.cuda)))
-    run(*pip, source, PYINSTALLER)
+    run(*pip, source, *BUILD_TOOLS)
     installed = Path(output_of(python, "-c", "import sysconfig as s; print(s.get_path('purelib'))"))
     # Every package in the source goes in, whether or not pyproject.toml lists it.
     shutil.rmtree(installed / "tensorweld")

@@ -27,9 +27,10 @@ data = [
     for path in package.rglob("*")
     if path.is_file() and path.suffix not in (".py", ".pyc")
 ]
-for each in licences.installed_requirements():
-    if each.name.lower() not in left_out:
-        data += copy_metadata(each.name)
+required = {each.name.lower() for each in licences.installed_requirements()}
+left_out += {"safetensors"} - required  # installed to judge the smoke test's output
+for name in required.difference(left_out):
+    data += copy_metadata(name)
 if find_spec("triton"):
     # Triton compiles its launcher against Python's headers.
     modules += collect_submodules("triton")

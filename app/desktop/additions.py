@@ -9,10 +9,10 @@ from PySide6.QtCore import QObject
 from PySide6.QtGui import QAction
 
 from ...core.engine.report import Report
-from ...core.errors import RefusalError
 from ..window.main_window import MainWindow
 from ..window.state.requests import Request
 from ..window.state.session import Topic
+from ..window.state.wording import Message
 from ..window.widgets.parts import button
 from .identity import TITLE
 from .log import log
@@ -26,16 +26,13 @@ class Additions(QObject):
         about = QAction(f"About {TITLE}", self, menuRole=QAction.MenuRole.AboutRole)
         about.setShortcut("F1")
         about.triggered.connect(self.show_about)
-        window.addAction(about)
+        window.menus.help.addAction(about)
         if sys.platform == "darwin":  # moves to the application's menu
             window.menuBar().addMenu("Help").addAction(about)
 
         self.device = button("", self.show_about, "quiet", tip="Choose the device under Options")
-        self.about = button("About", self.show_about, "quiet", "info", "Version and licences (F1)")
         content: Any = window.centralWidget()
-        header = content.layout().itemAt(0).widget().layout()
-        header.addWidget(self.device)
-        header.addWidget(self.about)
+        content.layout().itemAt(0).widget().layout().addWidget(self.device)  # the header
         self._show_device(None)
         window.link.watch(self._find_device, Topic.PREVIEW)
         window.link.watch(self._advise, Topic.DEVICES)
@@ -68,7 +65,7 @@ class Additions(QObject):
             from ...core.engine.gpu_advice import gpu_advice
 
             if advice := gpu_advice():
-                request.reply(self._session.complain, RefusalError(advice))
+                request.reply(self._session.notify, Message("warning", advice))
 
         if self._session.devices is not None:
             self._session.requests.submit("gpu advice", work, self._session.complain)

@@ -28,7 +28,7 @@ def unusable_card(monkeypatch):
 
 
 def test_about_shows_the_version_licences_and_advice(window, qtbot, qapp, unusable_card):
-    qtbot.mouseClick(window.additions.about, Qt.MouseButton.LeftButton)
+    next(each for each in window.menus.help.actions() if "About" in each.text()).trigger()
     about = window.findChild(AboutBox)
     assert "Permission is hereby granted" in about.text.toPlainText()
     (numpy,) = about.components.findItems(f"numpy {version('numpy')}", Qt.MatchFlag.MatchExactly)

@@ -74,7 +74,7 @@ def serving(qtbot):
 def test_launches_at_once_meet_in_one_window(launch, job):
     script = (
         "recipe = window.session.recipe\n"
-        "if recipe.model and recipe.loras:\n"
+        "if recipe.model and recipe.loras and window.isVisible():\n"
         "    print(recipe.model, recipe.loras[0].path); window.close()"
     )
     processes = [launch(script, path.name, cwd=path.parent) for path in (job.model, job.lora)]
