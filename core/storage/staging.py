@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
+import time
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -19,6 +20,9 @@ if TYPE_CHECKING:
 
 _SUFFIX = ".tensorweld-partial"
 _NEW, _OLD, _LOCK = "new", "old", "lock"
+_PATIENCE = 0.5
+"""Seconds to wait for a stage that a job on another output may be clearing away."""
+_LITTER = (".DS_Store", "Thumbs.db", "desktop.ini")
 
 
 class OutputExistsError(RefusalError):
@@ -60,7 +64,8 @@ class Destination:
             free = shutil.disk_usage(home).free + sum(_size(each) for each in _stages(home))
         if free < self.size:
             raise RefusalError(
-                f"the output needs {format_size(self.size)}, and the disk has {format_size(free)} free",
+                f"the output needs {format_size(self.size)}, "
+                f"and the disk has {format_size(free)} free",
                 file=self.path,
                 remedy="Free some space, or choose another disk or a narrower dtype.",
             )
@@ -78,19 +83,31 @@ class Destination:
                     file=self.path,
                     remedy="End the name in .safetensors to write one file.",
                 )
-            if not any(self.path.iterdir()):
+            self._check_movable()
+            if all(path.name in _LITTER for path in self.path.iterdir()):
                 return
             self._check_replaceable(self.names)
         if not self.force:
             remedy = "Choose another name, or use --force to replace it."
             raise OutputExistsError("this already exists", file=self.path, remedy=remedy)
 
+    def _check_movable(self) -> None:
+        """A folder output takes the old folder's place by renaming."""
+        if os.path.ismount(self._target):
+            problem = "this is the top of a disk or volume"
+        elif Path.cwd().is_relative_to(self._target):
+            problem = "the program runs in this folder"
+        else:
+            return
+        remedy = f"Name a new folder inside it, such as {self.path / 'fused'}."
+        raise RefusalError(f"{problem}, so it cannot be replaced", file=self.path, remedy=remedy)
+
     def _check_replaceable(self, names: Collection[str]) -> None:
         """Replacing a folder deletes it, so it may hold nothing but an earlier output."""
         ours = {_unsharded(name) for name in names}
         for path in self.path.rglob("*"):
             name = path.relative_to(self.path).as_posix()
-            if not path.is_dir() and _unsharded(name) not in ours:
+            if not path.is_dir() and path.name not in _LITTER and _unsharded(name) not in ours:
                 raise RefusalError(
                     f"the folder holds {name}, which replacing it would delete",
                     file=self.path,
@@ -107,15 +124,25 @@ class Destination:
                 with suppress(OSError):
                     if lock := _claim(stage):
                         _clear(stage, lock)
-            lock = _claim(self._stage)
-            if lock is None:
-                raise RefusalError("another job is writing this output", file=self.path)
+            lock = self._claim_own()
             try:
+                _empty(self._stage)
                 yield
                 self._check_place()
                 self._commit()
             finally:
                 _clear(self._stage, lock)
+
+    def _claim_own(self) -> BaseFileLock:
+        deadline = time.monotonic() + _PATIENCE
+        while True:
+            with suppress(FileNotFoundError, FileExistsError):
+                self._stage.mkdir(exist_ok=True)
+                if lock := _claim(self._stage):
+                    return lock
+            if time.monotonic() > deadline:
+                raise RefusalError("another job is writing this output", file=self.path)
+            time.sleep(_PATIENCE / 50)
 
     def _commit(self) -> None:
         if self.names is not None:
@@ -160,29 +187,46 @@ def _claim(stage: Path) -> BaseFileLock | None:
     """The stage's lock, unless a living job holds it."""
     from filelock import FileLock, Timeout
 
-    stage.mkdir(exist_ok=True)
     lock = FileLock(stage / _LOCK, timeout=0, thread_local=False)
+    before = _inode(stage / _LOCK)
     try:
         lock.acquire()
     except Timeout:
         return None
-    return lock
+    # A job that ends deletes the file, and a lock on a deleted file keeps nobody out.
+    if (held := _inode(stage / _LOCK)) is not None and before in (None, held):
+        return lock
+    lock.release()
+    return None
+
+
+def _inode(path: Path) -> int | None:
+    with suppress(FileNotFoundError):
+        return path.stat().st_ino
+    return None
+
+
+def _empty(stage: Path) -> None:
+    target = stage.with_name(stage.name[1:].removesuffix(_SUFFIX))
+    # With both there, the job died between the two renames. Alone, the old one may be half deleted.
+    if (stage / _NEW).exists() and (stage / _OLD).exists() and not target.exists():
+        (stage / _OLD).rename(target)
+    for path in (stage / _NEW, stage / _OLD):
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        else:
+            path.unlink(missing_ok=True)
 
 
 def _clear(stage: Path, lock: BaseFileLock) -> None:
-    target = stage.with_name(stage.name[1:].removesuffix(_SUFFIX))
     try:
-        if (stage / _OLD).exists() and not target.exists():
-            (stage / _OLD).rename(target)  # the job died between the two renames
-        for path in (stage / _NEW, stage / _OLD):
-            if path.is_dir() and not path.is_symlink():
-                shutil.rmtree(path)
-            else:
-                path.unlink(missing_ok=True)
+        _empty(stage)
+        # While it is held, or it might be the next job's by now. On Windows releasing deletes it.
+        with suppress(OSError):
+            (stage / _LOCK).unlink()
     finally:
         lock.release()
     with suppress(OSError):
-        (stage / _LOCK).unlink(missing_ok=True)
         stage.rmdir()
 
 

@@ -36,7 +36,6 @@ class FileWriter:
         self._path = path
         self._lock = threading.Lock()
         self._fragments: dict[int, bytes] = {}
-        self._idle: list[FileIO] = []
 
     def write(self, position: int, size: int, buffer: np.ndarray) -> None:
         """Write `size` bytes that lie in a page-aligned buffer from `position % PAGE` on.
@@ -63,15 +62,12 @@ class FileWriter:
             elif tail:
                 self._fragments[origin + stop - tail] = buffer[stop - tail : stop].tobytes()
                 stop -= tail
-            stream = self._idle.pop() if self._idle else open_direct(self._path, "r+")
-        try:
+        # Opened for each stretch, so that an output of many shards holds no more files than one.
+        with open_direct(self._path, "r+") as stream:
             _write_all(stream, origin + start, buffer[start:stop].data)
-        finally:
-            self._idle.append(stream)
 
     def finish(self, header: bytes = b"") -> None:
         """Write what is left, and sync."""
-        self.close()
         with FileIO(self._path, "r+") as stream:
             for position, data in [*self._fragments.items(), (0, header)]:
                 _write_all(stream, position, memoryview(data))
@@ -79,8 +75,8 @@ class FileWriter:
         self._fragments.clear()
 
     def close(self) -> None:
-        while self._idle:
-            self._idle.pop().close()
+        """Give up what is not written yet."""
+        self._fragments.clear()
 
 
 def _write_all(stream: FileIO, position: int, data: memoryview) -> None:
