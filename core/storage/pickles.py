@@ -9,12 +9,14 @@ import zipfile
 from _compat_pickle import IMPORT_MAPPING, NAME_MAPPING
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
+from itertools import pairwise
 from pathlib import Path
 from typing import IO, Any
 
 from ..dtypes import BY_TORCH_NAME
 from ..errors import RefusalError, refusing_os_errors
-from ..geometry import Mosaic, Piece, Run
+from ..geometry import Mosaic, Piece, Run, Shape
+from ..geometry.box import unravel
 from .safetensors_format import MAX_HEADER_BYTES, Contents
 from .tensors import AssembledTensor, FileTensor, InputFile, MemoryTensor, Stored
 
@@ -48,10 +50,11 @@ def read_pickle(path: Path) -> Contents:
     with refusing_os_errors(path, "read it"), path.open("rb") as stream:
         try:
             classes, records = _survey(stream)
-            tensors = _by_offset(file, _load(path, classes, "meta"), records) if records else None
+            tensors: dict[str, Stored] | None
+            tensors = _by_offset(file, _load(stream, classes, "meta"), records) if records else None
             if tensors is None:
-                loaded = _load(path, classes, "cpu").items()
-                tensors = {key: MemoryTensor.of(key, tensor) for key, tensor in loaded}
+                loaded = _load(stream, classes, "cpu").items()
+                tensors = {k: MemoryTensor.of(k, t.resolve_neg().resolve_conj()) for k, t in loaded}
         except RefusalError as refusal:
             raise RefusalError(refusal.problem, file=path, remedy=refusal.remedy) from None
         except Exception as error:  # a damaged pickle can make the reader raise anything
@@ -112,13 +115,14 @@ def _named_classes(stream: IO[bytes]) -> Iterator[str]:
             )
 
 
-def _load(path: Path, classes: set[str], device: str) -> dict[str, Any]:
+def _load(stream: IO[bytes], classes: set[str], device: str) -> dict[str, Any]:
     import torch
 
     # The reader prefers its own list of tensor classes to these stand-ins.
     ignored: Any = [(_IgnoredDict if n.lower().endswith("dict") else _Ignored, n) for n in classes]
     with torch.serialization.safe_globals(ignored), warnings.catch_warnings(action="ignore"):
-        loaded = torch.load(path, map_location=device, weights_only=True)
+        stream.seek(0)  # given a path, torch would tell the format by its name
+        loaded = torch.load(stream, map_location=device, weights_only=True)
     for _ in _WRAPPERS if isinstance(loaded, Mapping) else ():
         inner = next((loaded[k] for k in _WRAPPERS if isinstance(loaded.get(k), Mapping)), None)
         if inner is None:
@@ -135,7 +139,10 @@ def _load(path: Path, classes: set[str], device: str) -> dict[str, Any]:
             elif isinstance(value, Mapping) and id(value) not in seen:
                 yield from flattened(value, f"{prefix}{key}.")
 
-    tensors = dict(flattened(loaded, "")) if isinstance(loaded, Mapping) else {}
+    tensors: dict[str, Any] = {}
+    for key, tensor in flattened(loaded, "") if isinstance(loaded, Mapping) else ():
+        if tensors.setdefault(key, tensor) is not tensor:
+            raise RefusalError(f"its nested dictionaries give two tensors the name {key}")
     if not tensors:
         raise RefusalError(
             "this torch file holds no dictionary of tensors",
@@ -147,7 +154,7 @@ def _load(path: Path, classes: set[str], device: str) -> dict[str, Any]:
 def _by_offset(
     file: InputFile, tensors: Mapping[str, Any], records: Mapping[int, int]
 ) -> dict[str, Stored] | None:
-    """None if the archive was packed again, so that the data is not where torch put it."""
+    """None if the archive was packed again, or a view is more than a slice of what is stored."""
     found: dict[str, Stored] = {}
     for key, tensor in tensors.items():
         storage, shape = tensor.untyped_storage(), tuple(tensor.shape)
@@ -155,15 +162,32 @@ def _by_offset(
         start = getattr(storage, "_checkpoint_offset", None)
         if start is None or records.get(start) != storage.nbytes():
             return None
+        if tensor.is_neg() or tensor.is_conj():
+            return None
         first, strides = tensor.storage_offset(), tensor.stride()
         if tensor.is_contiguous():
             found[key] = FileTensor(shape, dtype, file, start + dtype.nbytes(first))
             continue
-        order = sorted(range(len(shape)), key=lambda axis: -strides[axis])
-        if not tensor.permute(order).is_contiguous():
-            return None
-        whole = FileTensor(tuple(shape[a] for a in order), dtype, file, start + dtype.nbytes(first))
         runs = tuple(Run(a, 1, shape[a], strides[a]) for a in range(len(shape)) if shape[a] > 1)
-        mosaic = Mosaic(shape, dtype, (Piece("", 0, (0,) * len(shape), runs),))
+        if (around := _sliced_from(runs, first, storage.nbytes() // tensor.itemsize)) is None:
+            return None
+        origin, outer = around
+        whole = FileTensor(outer, dtype, file, start + dtype.nbytes(origin))
+        mosaic = Mosaic(shape, dtype, (Piece("", first - origin, (0,) * len(shape), runs),))
         found[key] = AssembledTensor(mosaic, {"": whole})
     return found
+
+
+def _sliced_from(runs: tuple[Run, ...], first: int, stored: int) -> tuple[int, Shape] | None:
+    """The start and shape of a row-major array in the storage that the view is a box of."""
+    runs = tuple(sorted(runs, key=lambda run: -run.stride))
+    strides = [*(run.stride for run in runs), 1]
+    if any(not inner or outer % inner for outer, inner in pairwise(strides)):
+        return None
+    shape = (runs[0].length, *(outer // inner for outer, inner in pairwise(strides)))
+    size = shape[0] * strides[0]
+    origin = min(first, stored - size)
+    if origin < 0 or first - origin >= size:
+        return None
+    ends = zip(unravel(first - origin, shape), runs, shape, strict=False)
+    return (origin, shape) if all(at + run.length <= n for at, run, n in ends) else None

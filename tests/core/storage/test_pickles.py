@@ -1,4 +1,5 @@
 import collections
+import random
 import zipfile
 
 import numpy as np
@@ -92,3 +93,51 @@ def test_files_that_hold_no_model_are_refused(tmp_path):
         archive.writestr("lora.safetensors", "x")
     with pytest.raises(RefusalError, match="Unpack it"):
         open_checkpoint(path)
+
+
+def test_slices_of_shared_storage_are_read_by_offset(tmp_path):
+    rng, whole = random.Random(0), torch.randn(6, 4, 8)
+    views = {
+        "q": whole[..., :4],
+        "k": whole[..., 4:],
+        "even": whole[..., ::2],
+        "line": whole[:, 1, 2],
+    }
+    for number in range(60):
+        starts = [rng.randrange(length) for length in whole.shape]
+        box = [slice(a, rng.randint(a + 1, n)) for a, n in zip(starts, whole.shape, strict=True)]
+        views[f"box{number}"] = whole[tuple(box)].permute(rng.sample(range(3), 3))
+    torch.save(views, tmp_path / "m.pt")
+    convert(tmp_path / "m.pt", tmp_path / "o.safetensors")
+    assert_same_tensors(load_file(tmp_path / "o.safetensors"), views)
+    stored = open_checkpoint(tmp_path / "m.pt").tensors.values()
+    assert not any(isinstance(each, MemoryTensor) for each in stored)
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda t: t[:1].expand(3, -1),
+        lambda t: t.view(-1).unfold(0, 4, 2),
+        lambda t: t[:, ::3],
+        lambda t: t.diagonal(1),
+        lambda t: t._neg_view(),
+        lambda t: torch.complex(t, t).conj(),
+    ],
+)
+def test_any_view_gives_its_values(tmp_path, view):
+    tensor = view(torch.randn(6, 8))
+    torch.save({"w": tensor}, tmp_path / "m.pt")
+    convert(tmp_path / "m.pt", tmp_path / "o.safetensors")
+    assert torch.equal(load_file(tmp_path / "o.safetensors")["w"], tensor)
+
+
+def test_a_pickle_under_a_safetensors_name_opens(tmp_path):
+    torch.save({"w": torch.ones(2)}, tmp_path / "m.safetensors")
+    assert list(open_checkpoint(tmp_path / "m.safetensors").tensors) == ["w"]
+
+
+def test_nested_names_that_collide_are_refused(tmp_path):
+    torch.save({"a.b": torch.ones(2), "a": {"b": torch.zeros(2)}}, tmp_path / "m.pt")
+    with pytest.raises(RefusalError, match=r"two tensors the name a\.b"):
+        open_checkpoint(tmp_path / "m.pt")
