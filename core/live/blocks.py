@@ -213,6 +213,8 @@ def _with_sensitive_type(plan: Plan, label: str) -> Plan:
 
 
 def _find_blocks(layouts: Layouts, lists: str | Sequence[str]) -> dict[Index, _Block]:
+    if not lists:
+        raise RefusalError("no block list was named", remedy='Give its name, such as "blocks".')
     blocks: dict[Index, _Block] = {}
     for name in [lists] if isinstance(lists, str) else lists:
         pattern = re.compile(rf"((?:.*?\.)??){re.escape(name)}\.(\d+)\.(.+)")

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import closing
 from dataclasses import replace
 from os import PathLike
+from pathlib import Path
 from typing import Unpack
 
 import torch
@@ -55,13 +56,16 @@ class FusedModule:
         self._entries = tuple(entry for entry, _ in stack)
         for _, adapter in stack:
             _check_finite(adapter.checkpoint)
-        self._own: StateDict = dict(module.state_dict(keep_vars=True))
+        state = module.state_dict(keep_vars=True)
+        self._own: StateDict = {k: t for k, t in state.items() if isinstance(t, torch.Tensor)}
         live = Checkpoint.from_state_dict(self._own)
 
         # Everything that some strength could change, so that a strength of 0 can be raised later.
         at_one = [(replace(e, strength=1, component_strengths={}), a) for e, a in stack]
         widest = plan_recipe(self._recipe, Model.of(live), at_one)
         self._keys = _rewritten(widest, self._own)
+        _check_separate(module, self._keys)
+        self._types = {key: self._own[key].dtype for key in self._keys & self._own.keys()}
         # An adapter changes one layer, so a weight that another layer shares is set aside.
         self._untied = self._keys & set().union(*overlapping(self._own))
         self._swapped: set[str] = set()
@@ -69,7 +73,8 @@ class FusedModule:
         overwritten = {
             k: t for k, t in self._own.items() if k in self._keys and k not in self._untied
         }
-        on_disk = _still_saved(live, overwritten, open_model(checkpoint)) if checkpoint else {}
+        saved = open_model(Path(checkpoint).absolute()) if checkpoint else None
+        on_disk = _still_saved(live, overwritten, saved) if saved else {}
         on_host = {key: _host_copy(t) for key, t in overwritten.items() if key not in on_disk}
         original = Checkpoint.from_state_dict(self._own | on_host)
         self._model = Model.of(replace(original, tensors={**original.tensors, **on_disk}))
@@ -92,6 +97,7 @@ class FusedModule:
 
     def restore(self) -> None:
         """Put back the original weights, bit for bit. `set_strengths` fuses again."""
+        self._follow_module()
         self._write(make_plan(Recipe(), self._model, []), {})
         self._fused = None
 
@@ -102,6 +108,7 @@ class FusedModule:
         self.restore()
 
     def _apply(self, entries: tuple[LoraEntry, ...]) -> None:
+        self._follow_module()
         plan = make_plan(replace(self._recipe, loras=entries), self._model, self._matches)
         try:
             self._write(plan, self._options)
@@ -109,6 +116,23 @@ class FusedModule:
             self._write(self._fused, {}) if self._fused else self.restore()
             raise
         self._fused, self._entries = plan, entries
+
+    def _follow_module(self) -> None:
+        """Moving a module replaces its buffers, and offloading or reloading it its parameters."""
+        current = self._module.state_dict(keep_vars=True)
+        for key, dtype in self._types.items():
+            tensor = current.get(key)
+            if (
+                tensor is None
+                or tensor.is_meta
+                or tensor.dtype != dtype
+                or (key not in self._swapped and tensor.shape != self._own[key].shape)
+            ):
+                raise RefusalError(
+                    f"{key} was cast, resized or offloaded after it was fused",
+                    remedy="Undo that first. Next time, change the module before fusing.",
+                )
+        self._own |= {key: current[key] for key in self._types.keys() - self._swapped}
 
     def _write(self, plan: Plan, options: LiveOptions) -> None:
         layouts = output_layouts(plan)
@@ -151,6 +175,17 @@ def _rewritten(plan: Plan, own: StateDict) -> set[str]:
         k for k, layout in output_layouts(plan).items() if k not in own or not fits(own[k], layout)
     )
     return {*(stored for key in plan.changed_by() for stored in plan.layer(key)), *resized}
+
+
+def _check_separate(module: torch.nn.Module, keys: Iterable[str]) -> None:
+    names: dict[tuple[int, str], str] = {}
+    for key in sorted(keys):
+        path, _, name = key.rpartition(".")
+        if (other := names.setdefault((id(module.get_submodule(path)), name), key)) != key:
+            raise RefusalError(
+                f"{other} and {key} belong to one layer that is used twice, so they cannot differ",
+                remedy="Give the module a copy of that layer under one of the names.",
+            )
 
 
 def _check_finite(adapter: Checkpoint) -> None:

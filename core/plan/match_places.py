@@ -12,7 +12,10 @@ from ..adapters.kinds import MisfitError
 from ..families import Component, Model
 from ..geometry import Mosaic, Shape
 
-_USUAL_PREFIXES = ("model.diffusion_model.", "diffusion_model.", "transformer.", "unet.", "model.")
+_USUAL_PREFIXES = (
+    *("model.diffusion_model.", "diffusion_model.", "transformer.", "unet.", "model."),
+    *("_orig_mod.", "module."),  # torch.compile and DistributedDataParallel
+)
 _ENDINGS = (".weight", "", ".scale", "_weight", ".modulation")
 _FLAT_ENDINGS = ("_weight", "", "_scale", "_modulation")
 _STAND_INS = {"clip_l": ("clip_h",), "text": ("language",), "denoiser": ("other",)}
