@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Sequence
 
 from ..adapters import Adapter, Layer, kinds
 from ..families import Model
 from .match_faults import layers
 from .match_placement import Placement
-
-_NOISE = re.compile(r"(?<![a-z])(high|low)[\W_]*(noise)?(?![a-z])|(high|low)[\W_]*noise")
+from .match_twins import twin_warning
 
 
 def warnings_for(
@@ -32,12 +30,8 @@ def warnings_for(
             f"It bundles prompt embeddings, which are not part of a model: install "
             f"{', '.join(names)} separately."
         )
-    ours, theirs = _expert(adapter.name, model), _expert(model.checkpoint.name, model)
-    if ours and theirs and ours != theirs:
-        yield (
-            f"Its name says {ours} noise and the model's says {theirs} noise. The two models have "
-            "the same shapes, so check that this is the right pair."
-        )
+    if warning := twin_warning(model, adapter, placements):
+        yield warning
 
 
 def _about_alphas(placed: Sequence[Layer]) -> Iterator[str]:
@@ -63,13 +57,3 @@ def _about_alphas(placed: Sequence[Layer]) -> Iterator[str]:
             "It was trained with rs_lora, which GLoRA leaves out of its saved alpha. Multiply the "
             "strength by the square root of the rank to get the trained effect."
         )
-
-
-def _expert(file_name: str, model: Model) -> str | None:
-    """Which of Wan 2.2's twin models a name points to. Only for Wan is "high" alone enough."""
-    levels = {
-        found[1] or found[3]
-        for found in _NOISE.finditer(file_name.lower())
-        if found[2] or found[3] or "Wan" in (model.title or "")
-    }
-    return levels.pop() if len(levels) == 1 else None
