@@ -201,6 +201,8 @@ class MainWindow(QMainWindow):
 
     def dragEnterEvent(self, event: QDragEnterEvent) -> None:
         self.dragMoveEvent(event)
+        if event.source():  # refusing a drag as it starts in the library would end it
+            event.accept()
 
     def dragMoveEvent(self, event: QDragMoveEvent) -> None:
         data = event.mimeData()

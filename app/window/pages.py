@@ -77,6 +77,7 @@ class Pages(QTabWidget):
         session = self._session = link.session
         self._batch: Job | None = None
         self._program: object = None
+        self._left: QWidget | None = None
         self.impact, self.overlap, self.tensor, self.blocks, self.mapping, self.metadata = (
             LazyPage(link, build)
             for build in (_impact, _overlap, _tensor, _blocks, _mapping, _metadata)
@@ -112,7 +113,9 @@ class Pages(QTabWidget):
         self.setCurrentWidget(page)
 
     def _follow_recipe(self) -> None:
-        recipe = self._session.recipe
+        recipe, left, self._left = self._session.recipe, self._left, None
+        if left and self.currentWidget() is self.jobs:
+            self.setCurrentWidget(left)
         for page, is_used in self.rare.values():
             if not self.isTabVisible(self.indexOf(page)) and is_used(recipe):
                 self.reveal(page)
@@ -122,7 +125,8 @@ class Pages(QTabWidget):
         self._program = program
 
     def _follow_queue(self) -> None:
-        """Only the first job of a batch takes the view, so that editing goes on undisturbed."""
+        """Only the first job of a batch takes the view, and the next edit gives it back."""
         if (first := next(iter(self._session.queue.batch), None)) is not self._batch:
             self._batch = first
+            self._left = self._left if self.currentWidget() is self.jobs else self.currentWidget()
             self.reveal(self.jobs)

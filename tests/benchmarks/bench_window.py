@@ -1,4 +1,4 @@
-"""How quickly the window opens, lists keys and a library, redraws, and how long it stalls in a fuse.
+"""How quickly the window opens, lists keys and a library, redraws, and how long it stalls.
 
 python -m tests.benchmarks.bench_window   (under xvfb-run, or with QT_QPA_PLATFORM=offscreen)
 """

@@ -72,7 +72,7 @@ def describe_lora(entry: LoraEntry, lora: OpenLora | RefusalError | None) -> Lor
 def _fused_before(lora: OpenLora) -> Iterator[Message]:
     if lora.baked:
         strengths = " and ".join(strength_text(each.strength) for each in lora.baked)
-        text = f"Already fused into this model at {strengths}."
+        text = f"Already fused in at {strengths}."
         yield Message("warning", text, "Fusing it again adds to that.")
 
 

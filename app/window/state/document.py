@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -19,16 +20,17 @@ if TYPE_CHECKING:
 
 
 class Document:
-    """`recoverable` is what the last run left unsaved, set aside so that this run keeps it."""
+    """`recoverable` is what was last left unsaved, set aside so that this run keeps it."""
 
     def __init__(self, session: Session, announce: Announce) -> None:
         self._session, self._announce = session, announce
         self._saved = Recipe()
         self.path: Path | None = None
         self._copy = user_state_path("tensorweld", appauthor=False) / "unsaved.toml"
-        self.recoverable: Path | None = None
+        aside = self._copy.with_stem("last-session")
         with suppress(OSError):
-            self.recoverable = self._copy.replace(self._copy.with_stem("last-session"))
+            self._copy.replace(aside)
+        self.recoverable = aside if os.path.exists(aside) else None  # noqa: PTH110 (never raises)
 
     @property
     def is_unsaved(self) -> bool:

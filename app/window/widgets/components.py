@@ -32,7 +32,8 @@ class ComponentsPanel(Page):
         super().__init__(link)
         self._parts: list[Part] = []
         self.controls: dict[str, Controls] = {}
-        self._grid = QGridLayout(horizontalSpacing=10, verticalSpacing=6)
+        self._grid = QGridLayout()
+        self._grid.setSpacing(8)
         self._grid.setColumnStretch(2, 1)
         self.hint = Hint("No components are known in this model.")
         self.setLayout(

@@ -45,7 +45,8 @@ class JobPanel(QStackedWidget):
         self.plot: JobPlot | None = None
         self._listed: tuple[Job, object] | None = None
         self.figures: dict[str, Label] = {}
-        self._figures = QGridLayout(horizontalSpacing=8, verticalSpacing=6)
+        self._figures = QGridLayout()
+        self._figures.setSpacing(8)
         self._arranged: object = None
         self.queue = QueueList(link)
         self._folder = button("Show in folder", self._show_folder, "link")

@@ -25,10 +25,9 @@ class LazyPage(QWidget):
         self.setLayout(column(made))
         return made
 
-    def setVisible(self, visible: bool) -> None:
-        if visible:
-            self.panel.show()
-        super().setVisible(visible)
+    def showEvent(self, event: QShowEvent) -> None:
+        self.panel.setGeometry(self.rect())
+        self.panel.show()
 
 
 class Page(QWidget):

@@ -42,6 +42,8 @@ class QueueList(QWidget):
             lambda n: (job_title(jobs[n]), job_state(jobs[n]).text),
             is_same=len(jobs) == self.table.rows.count,
         )
+        if queue.shown in jobs:  # or else gaining the focus would pick the first row
+            self.table.setCurrentIndex(self.table.rows.index(jobs.index(queue.shown), 0))
         self.setVisible(len(jobs) > 1)
         self.cancel.setVisible(queue.shown in queue.pending)
         self.cancel_all.setVisible(len(queue.pending) > 1)

@@ -91,7 +91,7 @@ def test_an_output_reopens_and_a_moved_input_is_asked_for(window, flux, tmp_path
     assert "made from flux.safetensors with style at 0.80, detail at 1.00" in text_of(
         window.notices
     )
-    assert "Already fused into this model at 0.80" in text_of(window.stack)
+    assert "Already fused in at 0.80" in text_of(window.stack)
 
     moved = flux.loras[1].rename(tmp_path / "renamed.safetensors")
     press(window, "Reopen its recipe")

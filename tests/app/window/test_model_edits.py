@@ -34,7 +34,7 @@ def test_add_difference_asks_for_its_base(window, flux, save):
     assert "--" not in text_of(window.output_bar)
     drop(window, save("base", base), onto=panel.base)
     assert_accurate(fuse(window)[QKV], flux.weights[QKV].double() + tuned[QKV] - base[QKV])
-    click(window, panel.rows[0].remove)
+    click(window, page(window, "merge").rows[0].remove)
     assert window.session.recipe.merge is None
 
 

@@ -28,6 +28,8 @@ def test_editing_and_queueing_while_a_job_runs(window, flux, gate, monkeypatch):
         assert bar.start.isVisible()
         QTest.mouseClick(bar.start, LEFT)
     assert not bar.start.isVisible() and "Job 1 of 3" in text_of(bar)
+    window.tabs.reveal(window.job_panel)
+    assert window.session.job is window.session.queue.running
     window.job_panel.queue.table.picked.emit(1)
     QTest.mouseClick(window.job_panel.queue.cancel, LEFT)
     asked = []
