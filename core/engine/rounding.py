@@ -19,6 +19,7 @@ CHUNK = 1024
 HASH_FIRST, HASH_SECOND = 0x7FEB352D, 0x846CA68B
 """Multipliers of the integer hash (Wellons's lowbias32) that every kernel dithers with."""
 
+TAPER_FLOOR = 2.0**-10
 TOLERANCE = 0.008
 # Equal values would all flip at the same gain, and a narrowed base is full of ties. A sixteenth
 # of a step of dither spreads them out and adds 0.2% to the noise.
@@ -32,8 +33,10 @@ _SAMPLED_FROM = 8 * _SAMPLE_EVERY * CHUNK
 class Pass(NamedTuple):
     """One pass of a kernel over a tile.
 
-    In units of the local grid step, each magnitude becomes round(|base + gain·Δ| + dither·u), held
-    to the two neighbours of base + Δ, where u from -0.5 to 0.5 is a hash of the element's counter.
+    In units of the local grid step, each magnitude becomes round(|base + Δ + (gain − 1)·t| +
+    dither·u), held to the two neighbours of base + Δ, where u from -0.5 to 0.5 is a hash of the
+    element's counter. t is Δ·(1 ÷ (1 + 16Δ⁴) + TAPER_FLOOR): nearest already keeps an update of a
+    step or more, and pushing that too would bias the small weights that meet large activations.
     With no dither, and where Δ is zero, it goes to nearest. With `every` above 1 the pass is only
     a measurement, of one chunk in `every`.
     """

@@ -1,6 +1,6 @@
 """How close a model fused in scaled fp8 stays to the exactly fused one, in its predictions.
 
-python -m tests.benchmarks.bench_fidelity [--seeds 5] [--plot docs/rounding.svg]
+python -m tests.benchmarks.bench_fidelity [--seeds 5] [--plot docs/images/rounding.svg]
 """
 
 import argparse
@@ -67,9 +67,9 @@ def smollm2():
     return Case("SmolLM2-135M", model, tokenise(name, MEASURED), [*weights.values()], factors)
 
 
-def distilgpt2():
+def gpt2():
     """With a LoRA that peft trains on a ship's log. No method was tuned on this model."""
-    name = "distilbert/distilgpt2"
+    name = "openai-community/gpt2"
     torch.manual_seed(0)
     layers = ["c_attn", "c_proj", "c_fc"]
     config = LoraConfig(r=RANK, lora_alpha=RANK, target_modules=layers, fan_in_fan_out=True)
@@ -82,7 +82,7 @@ def distilgpt2():
     adapted = [each for each in tuned.modules() if hasattr(each, "lora_A")]
     weights = [each.base_layer.weight.data.T for each in adapted]
     factors = [(e.lora_B.default.weight.data, e.lora_A.default.weight.data) for e in adapted]
-    return Case("DistilGPT2", tuned.unload().eval(), tokenise(name, MEASURED), weights, factors)
+    return Case("GPT-2", tuned.unload().eval(), tokenise(name, MEASURED), weights, factors)
 
 
 def measure(case, seeds, folder):
@@ -150,7 +150,7 @@ def main():
     parser.add_argument("--plot")
     arguments = parser.parse_args()
     results = {}
-    for make in (smollm2, distilgpt2):
+    for make in (smollm2, gpt2):
         with scratch_folder() as folder:
             case = make()
             results[case.title] = measure(case, arguments.seeds, folder)

@@ -13,7 +13,7 @@ import numpy as np
 from numba import njit, types
 from numba.extending import intrinsic, overload
 
-from ..rounding import CHUNK, HASH_FIRST, HASH_SECOND
+from ..rounding import CHUNK, HASH_FIRST, HASH_SECOND, TAPER_FLOOR
 
 f32: Any = np.float32
 i32: Any = np.int32
@@ -105,6 +105,13 @@ def uniform(counter: Any) -> Any:
     return f32(mixed) * f32(2.0**-32)
 
 
+@njit(inline="always")
+def tapered(steps: Any) -> Any:
+    """The t of `rounding.Pass`."""
+    square = steps * steps
+    return steps * (f32(1) / (f32(1) + f32(16) * square * square) + f32(TAPER_FLOOR))
+
+
 @njit(nogil=True, cache=True)
 def decode(codes: np.ndarray, grid: Any, out: np.ndarray) -> None:
     for i in range(codes.size):
@@ -155,7 +162,7 @@ def add_and_round(
     top = f32(largest)
     reach = reach_of(grid)
     infinity_code = i32(largest_code + has_infinity)
-    push = f32(gain - 1) * half_steps
+    push = f32(gain - 1)
     nothing = np.zeros(CHUNK, np.float32)
     along = squared = error = 0.0
     clipped = 0
@@ -182,7 +189,8 @@ def add_and_round(
             if dither is None:
                 chosen = np.rint(steps)
             else:
-                nudge = outward * inverse * push + f32(dither) * uniform(add32(first, i32(i)))
+                nudge = tapered(outward * inverse * half_steps) * push
+                nudge += f32(dither) * uniform(add32(first, i32(i)))
                 chosen = np.rint(steps + nudge if delta != 0 else steps)
                 below, above = np.floor(steps), np.ceil(steps)
                 chosen = chosen if chosen > below else below

@@ -8,7 +8,7 @@ import numpy as np
 from numba import njit
 
 from ..rounding import CHUNK
-from .floats import add32, add_product, f32, i32, reinterpret, uniform, value_of, xor32
+from .floats import add32, add_product, f32, i32, reinterpret, tapered, uniform, value_of, xor32
 
 _BATCH = 128
 """Groups fitted side by side, so that loops run along vectors."""
@@ -98,7 +98,7 @@ def round_to_levels(
             place = exact * inverse
             place = place if place > low else low
             place = place if place < high else high
-            nudge = delta * inverse * push + f32(dither) * uniform(add32(first, i32(i)))
+            nudge = tapered(delta * inverse) * push + f32(dither) * uniform(add32(first, i32(i)))
             chosen = np.rint(place + nudge if delta != 0 else place)
             below, above = np.floor(place), np.ceil(place)
             chosen = chosen if chosen > below else below

@@ -155,7 +155,7 @@ def _multiples(wanted: np.ndarray, unit: np.ndarray, low: int, high: int) -> np.
     return np.where(abs(shares) < 1, np.sign(shares), np.rint(shares)).clip(low, high)
 
 
-_FEW = [0, -0.5, 0.5, 1]
+_FEW = [0, -0.5, -0.25, 0.25, 0.5, 1]
 _MANY = [0, -1, -0.75, -0.5, -0.25, 0.25, 0.5, 0.75, 1]
 LAYOUTS = {
     "q8_0": _Bytes(),
