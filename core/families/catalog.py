@@ -14,7 +14,7 @@ from platformdirs import user_config_path
 
 from ..errors import RefusalError, refusing_os_errors
 from . import formulas, programs
-from .family import NATIVE, Family
+from .family import NATIVE, Config, Family
 from .patterns import spelled_out
 
 BUILT_IN = Path(__file__).parents[2] / "resources" / "families"
@@ -54,7 +54,7 @@ def _load(own_folder: Path) -> tuple[Family, ...]:
             family = msgspec.convert(_inherited(name, tables), Family)
             if name in own:
                 check(family)
-        except (msgspec.ValidationError, ValueError) as error:
+        except (msgspec.ValidationError, ValueError, RecursionError) as error:
             raise RefusalError(str(error), file=path, remedy=_REMEDY) from error
         families.append(family)
     return tuple(sorted(families, key=lambda family: -family.priority))
@@ -72,8 +72,10 @@ def _read(name: str, path: Path) -> dict[str, Any]:
         if len(content) > MAX_FILE_SIZE:
             raise ValueError(f"it is over {MAX_FILE_SIZE:,} bytes")
         table = tomllib.loads(content.decode("utf-8-sig"))
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise RefusalError(f"cannot read it as TOML: {error}", file=path, remedy=_REMEDY) from error
+    if isinstance(role := table.get("role"), str):
+        table["role"] = role.lower()
     return table | {"name": name, "file": str(path)}
 
 
@@ -110,8 +112,8 @@ def check(family: Family) -> None:
     if not any(layout.marks for layout in family.layouts.values()):
         raise ValueError("none of its layouts has marks, so no model would be recognised")
     conditions = [each.when for each in (*family.layouts.values(), *family.variants)]
-    config = [family.config.when, *family.config.derived.values()] if family.config else []
-    for formula in filter(None, conditions + config):
+    config = family.config or Config()
+    for formula in (*filter(None, (*conditions, config.when)), *config.derived.values()):
         formulas.parse(formula)
     for name in family.layouts:
         programs.parsed(family, name)

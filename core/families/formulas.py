@@ -90,7 +90,7 @@ class Shapes:
     def value(self, formula: str) -> Any:
         try:
             return self._value(parse(formula))
-        except (LookupError, ZeroDivisionError, TypeError) as error:
+        except (LookupError, ArithmeticError, TypeError) as error:
             raise NoAnswerError(formula) from error
 
     def hold(self, formula: str) -> bool:
@@ -107,7 +107,12 @@ class Shapes:
                 return [self._value(item) for item in items]
             case ast.Call(ast.Name(function), arguments):
                 return getattr(self, function)(*map(self._value, arguments))
-            case ast.BinOp(left, sign, right) | ast.Compare(left, [sign], [right]):
+            case ast.BinOp(left, sign, right):
+                operands = self._value(left), self._value(right)
+                if not all(isinstance(each, int | float) for each in operands):
+                    raise TypeError("only numbers, as text times a size would fill the memory")
+                return _OPERATORS[type(sign)](*operands)
+            case ast.Compare(left, [sign], [right]):
                 return _OPERATORS[type(sign)](self._value(left), self._value(right))
             case ast.UnaryOp(sign, operand):
                 return _OPERATORS[type(sign)](self._value(operand))

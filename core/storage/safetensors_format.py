@@ -41,7 +41,11 @@ class Contents(NamedTuple):
 
 def read_start(path: Path, size: int = 512) -> bytes:
     with refusing_os_errors(path, "open it"):
-        if not stat.S_ISREG(path.stat().st_mode):
+        try:
+            mode = path.stat().st_mode
+        except ValueError:  # an index may hold any text
+            raise RefusalError("no file can have this name", file=path) from None
+        if not stat.S_ISREG(mode):
             raise RefusalError("this is not a regular file", file=path)
         with path.open("rb") as stream:
             return stream.read(size)

@@ -4,6 +4,7 @@ import torch
 from tensorweld.core import RefusalError
 from tensorweld.core.aoa import parse
 from tensorweld.core.families import all_families, catalog, family_named
+from tensorweld.core.families.formulas import Shapes
 from tests.support.models import assert_same, build, in_layout, model_of, state_of
 
 TOY = """
@@ -72,11 +73,14 @@ def test_a_file_may_extend_a_built_in_one(add):
         ("marks", "lacks", "marks"),
         ("size(", "open(", "formula"),
         ("> 4", ">", "formula"),
+        ("[layouts.native]", '[config.derived]\ndepth = ""\n[layouts.native]', "formula"),
         ("role =", 'extends = "toy"\nrole =', "extends"),
         ("role =", 'extends = "nothing"\nrole =', "extends"),
         ("aoa =", 'after = "diffusers"\naoa =', "after"),
         ("axis=0", "axes=0", "line 1.*axes"),
         ('["stack.$N', '["' + "{a,b}" * 40, "10,000"),
+        ('["stack.$N', "[" * 2000, "TOML"),
+        ('["stack.$N', '["' + "{a}" * 2000, "recursion"),
         ("title", "#" * 2**20 + "\ntitle", "bytes"),
     ],
     ids=lambda value: value[:20],
@@ -85,3 +89,13 @@ def test_a_broken_file_is_refused_by_name(add, old, new, cause):
     add("toy.toml", TOY.replace(old, new))
     with pytest.raises(RefusalError, match=rf"(?s)toy\.toml.*{cause}"):
         model_of({"a": torch.ones(1)})
+
+
+@pytest.mark.parametrize("formula", ['"a" * 9000000000', "[1] * 9000000000", "9" * 400 + " / 1"])
+def test_a_formula_beyond_arithmetic_has_no_answer(formula):
+    assert not Shapes({}).hold(formula)
+
+
+def test_a_role_may_be_capitalised(add):
+    add("toy.toml", TOY.replace('"denoiser"', '"Denoiser"'))
+    assert family_named("toy").role == "denoiser"
