@@ -126,6 +126,8 @@ class Pages(QTabWidget):
 
     def _follow_queue(self) -> None:
         """Only the first job of a batch takes the view, and the next edit gives it back."""
+        waiting = len(self._session.queue.pending)
+        self.setTabText(self.indexOf(self.jobs), f"Jobs ({waiting})" if waiting else "Jobs")
         if (first := next(iter(self._session.queue.batch), None)) is not self._batch:
             self._batch = first
             self._left = self._left if self.currentWidget() is self.jobs else self.currentWidget()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from ....core.plan.tool_jobs import Compare
     from ....core.tools import Comparison
 
+_YIELD_SECONDS = 0.1
+
 
 @dataclass(frozen=True, eq=False)
 class Difference:
@@ -31,8 +33,8 @@ class Difference:
 class Analysis:
     """`survey` is of the LoRAs at `paths`, and `share` of it is measured."""
 
-    def __init__(self, requests: Requests, announce: Announce) -> None:
-        self._requests, self._announce = requests, announce
+    def __init__(self, requests: Requests, announce: Announce, is_busy: Callable[[], bool]) -> None:
+        self._requests, self._announce, self._is_busy = requests, announce, is_busy
         self._inputs = Inputs()
         self._wanted: tuple[Path, ...] = ()
         self.survey: Survey | None = None
@@ -61,11 +63,15 @@ class Analysis:
         def work(request: Request) -> None:
             from ....core.analysis import Survey
 
+            def advance(share: float) -> None:
+                request.reply(self._show, survey, paths, share)
+                # A job has the disk to itself.
+                while self._is_busy() and not request.superseded.wait(_YIELD_SECONDS):
+                    pass
+
             survey = Survey(model, matches)
-            request.reply(self._show, survey, paths, 0.0)
-            survey.measure(
-                lambda s: request.reply(self._show, survey, paths, s), request.superseded
-            )
+            advance(0.0)
+            survey.measure(advance, request.superseded)
             request.reply(self._show, survey, paths, 1.0)
 
         self._requests.submit("survey", work, self._failed)
@@ -110,7 +116,7 @@ class Analysis:
             from ....core.analysis.sections import arrange
             from ....core.families import open_model
 
-            keys = tuple(comparison.tensors)
+            keys = comparison.changed or tuple(comparison.tensors)
             found = Difference(comparison, keys, arrange(open_model(job.first), keys))
             request.reply(self._set_difference, found)
 

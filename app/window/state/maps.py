@@ -78,7 +78,11 @@ def difference_map(difference: Difference) -> ImpactMap:
     found = difference.comparison
     ratios = np.array([found.tensors[key].error for key in difference.keys])
     text = f"{len(found.changed):,} of {counted(len(found.tensors), 'tensor')} differ"
-    text = joined(text, f"by {percent_text(found.error)} overall" * bool(found.changed))
+    text = joined(
+        f"{found.first} → {found.second}",
+        text,
+        f"by {percent_text(found.error)} overall" * bool(found.changed),
+    )
     return ImpactMap(text, difference.sections, difference.keys, ratios, scale_top(ratios))
 
 

@@ -59,7 +59,7 @@ class Session:
         self.history = History()
         self.opener = Opener(self, self._files)
         self.document = Document(self, announce)
-        self.analysis = Analysis(requests, announce)
+        self.analysis = Analysis(requests, announce, lambda: self.is_running)
         self.shelf = Shelf(requests, announce)
         self.queue = JobQueue(requests, announce, self._files, self._job_ended)
 
@@ -312,6 +312,15 @@ class Session:
     def _job_ended(self, job: Job) -> None:
         self.look_ahead()
         self.show_on_map(job)
+        # Once the recipe has moved on, the output bar no longer speaks of these jobs.
+        if not self.queue.pending and self.queue.batch[-1].made_from != self.recipe:
+            failed = (each for each in self.queue.batch if isinstance(each.outcome, RefusalError))
+            if names := ", ".join(
+                each.output.name if each.output else "a comparison" for each in failed
+            ):
+                self.notify(
+                    *self.notices, Message("error", f"Failed: {names}", "The Jobs tab says why.")
+                )
 
     def show_on_map(self, job: Job) -> None:
         if isinstance(job.recipe, Compare) and job.has_succeeded:

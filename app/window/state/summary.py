@@ -52,7 +52,7 @@ def job_figures(job: Job) -> dict[str, str]:
     if report is None and progress:
         return _effort(progress.done, progress.seconds, progress.memory.peak)
     if report is None or isinstance(report, Exception):
-        return dict.fromkeys(EFFORT, "–")
+        return dict.fromkeys(EFFORT if report is None and job.has_started else (), "–")
     if isinstance(report, Report):
         figures = _effort(
             report.size, report.seconds or 0, report.memory.peak if report.memory else {}
@@ -72,7 +72,7 @@ def job_figures(job: Job) -> dict[str, str]:
 
 def job_messages(job: Job) -> list[Message]:
     if (report := job.outcome) is None:
-        return []
+        return [] if job.has_started else [Message("muted", "Waiting for the jobs before it.")]
     if isinstance(report, Exception):
         return [outcome_message(job)]
     if isinstance(report, Report):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from math import ceil, floor
 from typing import NamedTuple
 
 from ....core.analysis import TensorView
@@ -27,7 +28,7 @@ class Window(NamedTuple):
         """About the point at these shares of the view."""
 
         def scaled(span: range, whole: int, share: float) -> range:
-            length = min(whole, max(_FEWEST, round(len(span) / factor)))
+            length = min(whole, max(_FEWEST, (floor if factor > 1 else ceil)(len(span) / factor)))
             return _inside(round(span.start + share * (len(span) - length)), length, whole)
 
         height, width = self.shape

@@ -16,7 +16,7 @@ from ....core.geometry import Shape
 
 Tone = Literal["muted", "good", "warning", "error"]
 
-_FLAG = re.compile(r"(?<!\S)--([a-z-]+)")
+_FLAG = re.compile(r"(?<![\w-])--([a-z-]+)")
 _CONTROLS = {
     "base": "Base",
     "differences": "Keep norms and biases",

@@ -10,6 +10,8 @@ from PySide6.QtWidgets import QFormLayout, QInputDialog
 
 from ....core.adapters import COMPONENT_TITLES
 from ....core.errors import RefusalError
+from ....core.families.component import TEXT_ENCODERS
+from ....core.plan.block_lists import INPUT_LAYERS, OUTPUT_LAYERS
 from ....core.plan.block_presets import presets, read_weights, save_preset, user_presets
 from ....core.plan.block_weights import NO_WEIGHTS, BlockWeights
 from ....core.plan.blocks import Blocks, blocks_of
@@ -22,10 +24,26 @@ from .controls import Choice, NumberBox, line_edit
 from .equaliser import Equaliser
 from .lazy import Page
 from .messages import MessageList
-from .parts import STRETCH, Hint, Label, button, column, framed, menu_button, row, scrolled, styled
+from .parts import (
+    STRETCH,
+    Hint,
+    Label,
+    button,
+    column,
+    framed,
+    menu_button,
+    row,
+    scrolled,
+    styled,
+    tab_through,
+)
 
 _HOW = "Drag across the bars to weight each block"
-_BAND_TITLES = COMPONENT_TITLES | {"outside.in": "input layers", "outside.out": "output layers"}
+_BAND_TITLES = {
+    **{role: COMPONENT_TITLES[role].removesuffix(" text encoder") for role in TEXT_ENCODERS},
+    INPUT_LAYERS: "input layers",
+    OUTPUT_LAYERS: "output layers",
+}
 
 
 class BlocksPanel(Page):
@@ -54,7 +72,7 @@ class BlocksPanel(Page):
         )
         self._form = QFormLayout(horizontalSpacing=8, verticalSpacing=3)
         self._form.setContentsMargins(0, 4, 4, 0)
-        side = scrolled(self._form)
+        side = self._side = scrolled(self._form)
         side.setFixedWidth(172)
         heading = row(self.lora, 10, self.readout, STRETCH, *tools, spacing=2)
         middle = row(column(self.equaliser, self.text, spacing=4), side, spacing=14)
@@ -116,10 +134,10 @@ class BlocksPanel(Page):
         self._listed = blocks
         while self._form.rowCount():
             self._form.removeRow(0)
-        bands = dict.fromkeys(site.band for site in blocks.sites.values())
+        bands = {site.band for site in blocks.sites.values()}
         selectors = [
             *blocks.layer_types,
-            *(band for band in bands if band in _BAND_TITLES and band not in blocks.names),
+            *(band for band in _BAND_TITLES if band in bands),
         ]
         self.boxes = {}
         for selector in selectors:
@@ -127,6 +145,7 @@ class BlocksPanel(Page):
             box = self.boxes[selector] = NumberBox(f"Weight of {title}", 52)
             box.edited.connect(partial(self._weigh, selector))
             self._form.addRow(Label(title, "small"), styled(box, role="compact"))
+        tab_through(self.text, [self._side])
 
     def _set(self, weights: BlockWeights) -> None:
         self.session.edit_lora(self._entry.path, block_weights=weights)

@@ -31,6 +31,7 @@ from PySide6.QtGui import (
 from PySide6.QtWidgets import (
     QAbstractButton,
     QAbstractSlider,
+    QCheckBox,
     QComboBox,
     QFileDialog,
     QLineEdit,
@@ -209,6 +210,15 @@ class Choice(QComboBox):
             icon("caret-down").paint(
                 painter, QRect(self.width() - 21, self.height() // 2 - 6, 12, 12)
             )
+
+
+class Tick(QCheckBox):
+    def paintEvent(self, event: QPaintEvent) -> None:
+        super().paintEvent(event)
+        if self.isChecked():
+            with QPainter(self) as painter:
+                place = QRect(0, (self.height() - 16) // 2, 16, 16)
+                icon("check", colours().on_accent).paint(painter, place)
 
 
 class Switch(QAbstractButton):

@@ -60,7 +60,7 @@ class ImpactPanel(Page):
         subjects: dict[object, str] = {None: "Whole stack"}
         subjects |= {entry.path: entry.path.stem for entry in recipe.loras}
         if difference := analysis.difference:
-            subjects[difference] = f"{difference.comparison.first} → {difference.comparison.second}"
+            subjects[difference] = "Comparison"
         if difference is not self._difference:
             self._subject = self._difference = difference
         subject = self._subject = self._subject if self._subject in subjects else None

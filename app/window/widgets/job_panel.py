@@ -58,7 +58,7 @@ class JobPanel(QStackedWidget):
         self.table.picked.connect(self._select)
         self.table.shade = self._shade
         self._left = column(self.messages, self._buttons, spacing=8)
-        self._left.addStretch()
+        self._left.addStretch(1)
         self._body = row(self._left, self.table, spacing=14)
         self._body.setStretch(0, 5)
         self._body.setStretch(1, 4)
@@ -79,7 +79,7 @@ class JobPanel(QStackedWidget):
             from .job_plot import JobPlot
 
             self.plot = JobPlot()
-            self._left.insertWidget(2, self.plot, 1)
+            self._left.insertWidget(2, self.plot, 100)
         return self.plot
 
     def retint(self) -> None:

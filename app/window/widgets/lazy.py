@@ -6,12 +6,13 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
+from PySide6.QtCore import Qt
 from PySide6.QtGui import QShowEvent
 from PySide6.QtWidgets import QWidget
 
 from ..link import Link
 from ..state.session import Topic
-from .parts import column
+from .parts import column, tab_through
 
 
 class LazyPage(QWidget):
@@ -23,6 +24,10 @@ class LazyPage(QWidget):
     def panel(self) -> Any:
         made = self._build(self._link)
         self.setLayout(column(made))
+        before = self.previousInFocusChain()
+        while before and before is not self and not before.focusPolicy() & Qt.FocusPolicy.TabFocus:
+            before = before.previousInFocusChain()
+        tab_through(before or self, [made])
         return made
 
     def showEvent(self, event: QShowEvent) -> None:

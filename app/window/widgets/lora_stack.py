@@ -6,7 +6,7 @@ from pathlib import Path
 
 from PySide6.QtCore import Qt, QTimer, Signal
 from PySide6.QtGui import QKeySequence, QMouseEvent, QShortcut
-from PySide6.QtWidgets import QFormLayout, QFrame, QWidget
+from PySide6.QtWidgets import QFormLayout, QFrame
 
 from ....core.plan.recipe import LoraEntry
 from ..link import Link
@@ -15,7 +15,18 @@ from ..state.session import Session, Topic
 from ..theme import colours
 from .controls import Strength, Switch
 from .messages import MessageList
-from .parts import STRETCH, Label, Paragraph, button, column, framed, row, scrolled, styled
+from .parts import (
+    STRETCH,
+    Label,
+    Paragraph,
+    button,
+    column,
+    framed,
+    row,
+    scrolled,
+    styled,
+    tab_through,
+)
 
 
 class Card(QFrame):
@@ -176,7 +187,7 @@ class LoraStack(QFrame):
                 is_reordered |= card.messages.messages != before
         self._shown = shown
         if is_reordered:
-            self._order_tabbing()
+            tab_through(self._add, (self.cards[path] for path in entries))
         newest = [path for path in entries if path in session.inputs.loras.keys() - self._read]
         self._read = set(session.inputs.loras)
         if newest:
@@ -184,9 +195,3 @@ class LoraStack(QFrame):
             last = self.cards[newest[-1]]
             QTimer.singleShot(30, last, lambda: self._scroll.ensureWidgetVisible(last, 0, 0))
         self._count.setText(str(len(entries) or ""))
-
-    def _order_tabbing(self) -> None:
-        previous: QWidget = self._add
-        for widget in (w for path in self._shown for w in self.cards[path].findChildren(QWidget)):
-            if widget.focusPolicy() & Qt.FocusPolicy.TabFocus:
-                QWidget.setTabOrder(previous, previous := widget)

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from PySide6.QtWidgets import QCheckBox, QFrame
+from PySide6.QtWidgets import QFrame
 
 from ....core.errors import RefusalError
 from ....core.plan.block_presets import read_weights
@@ -16,9 +16,20 @@ from ....core.plan.model_edits import Merge, MergeEntry
 from ..link import Link
 from ..state.model_edits import METHODS, with_method, with_model
 from ..state.session import Topic
-from .controls import Choice, FileBox, NumberBox, line_edit
+from .controls import Choice, FileBox, NumberBox, Tick, line_edit
 from .lazy import Page
-from .parts import STRETCH, Label, button, column, framed, replace_widgets, row, scrolled, styled
+from .parts import (
+    STRETCH,
+    Label,
+    button,
+    column,
+    framed,
+    replace_widgets,
+    row,
+    scrolled,
+    styled,
+    tab_through,
+)
 
 
 class MergeRow(QFrame):
@@ -73,7 +84,7 @@ class MergePanel(Page):
         self.density = NumberBox("Density")
         self.density.setToolTip("The share of each difference that is kept")
         self.first = NumberBox("Weight of the open model", placeholder="auto")
-        self.skip = QCheckBox("Skip mismatches of name or shape")
+        self.skip = Tick("Skip mismatches of name or shape")
         self._base = framed(row(Label("Base", tone="muted"), self.base))
         self._density = framed(row(Label("Density", tone="muted"), self.density))
         self._first = framed(row(Label("Open model's weight", tone="muted"), self.first))
@@ -135,6 +146,7 @@ class MergePanel(Page):
                 for n, path in enumerate(paths)
             ]
             replace_widgets(self._list, self.rows)
+            tab_through(self.method, self.rows)
         for shown, entry in zip(self.rows, merge.models, strict=True):
             shown.show_entry(entry)
         self.base.show_path(merge.base)

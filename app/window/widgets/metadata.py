@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from PySide6.QtCore import QSignalBlocker, Qt, QTimer
 from PySide6.QtGui import QColor
-from PySide6.QtWidgets import QCheckBox, QTableWidget, QTableWidgetItem
+from PySide6.QtWidgets import QTableWidget, QTableWidgetItem
 
 from ....core.plan.embedded import HISTORY, RECIPE, is_editable
 from ..link import Link
 from ..state.session import Topic
 from ..state.wording import Message
 from ..theme import colours
-from .controls import line_edit
+from .controls import Tick, line_edit
 from .lazy import Page
 from .parts import STRETCH, button, column, row
 from .tables import ROW_HEIGHT
@@ -43,7 +43,7 @@ class MetadataPanel(Page):
         table.horizontalHeader().setStretchLastSection(True)
         table.setColumnWidth(0, 250)
         self.name, self.value = line_edit("New entry", "New entry"), line_edit("Its value", "Value")
-        self.record = QCheckBox("Embed the recipe")
+        self.record = Tick("Embed the recipe")
         self.record.setToolTip(
             "With it, the output can be reopened. It holds file names but no folders."
         )

@@ -74,6 +74,9 @@ class OverlapPanel(Page):
             return
         self._drawn, labels = lines, []
         self.plot.clear()
+        most = max([2, *(len(spectrum.values) for *_, spectrum in lines)])
+        self.plot.getViewBox().setXRange(1, most, padding=0.06)
+        self.plot.getAxis("bottom").setTicks([[(n, str(n)) for n in {1, most // 2, most}]])
         for colour, name, spectrum in lines:
             values = spectrum.values / (spectrum.values.max(initial=0) or 1)
             ranks, pen = np.arange(len(values)) + 1, pyqtgraph.mkPen(colour, width=2)

@@ -200,6 +200,13 @@ def replace_widgets(layout: QLayout, widgets: Iterable[QWidget]) -> None:
         layout.addWidget(widget)
 
 
+def tab_through(previous: QWidget, containers: Iterable[QWidget]) -> None:
+    """Qt puts a widget that is made late at the end of the Tab key's round, and this moves it."""
+    for widget in (each for parent in containers for each in parent.findChildren(QWidget)):
+        if widget.focusPolicy() & Qt.FocusPolicy.TabFocus and widget.window() is previous.window():
+            QWidget.setTabOrder(previous, previous := widget)
+
+
 def ask_where_to_save(parent: QWidget, title: str, suggestion: Path) -> Path | None:
     dialog = QFileDialog(parent, title, str(suggestion), f"*{suggestion.suffix}")
     dialog.setAcceptMode(QFileDialog.AcceptMode.AcceptSave)

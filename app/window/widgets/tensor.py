@@ -70,7 +70,7 @@ class Picture(QWidget):
             painter.drawImage(area, image_of(self._pixels))
             painter.setFont(small_font())
             for i, j in (
-                np.ndindex(self.values.shape) if across > 48 and down > 13 and drawn == part else ()
+                np.ndindex(self.values.shape) if across > 60 and down > 13 and drawn == part else ()
             ):
                 painter.setPen(ink_on(int(self._pixels[i, j])))
                 cell = QRectF(j * across, i * down, across, down)

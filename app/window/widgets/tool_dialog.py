@@ -5,14 +5,14 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from PySide6.QtCore import Qt
-from PySide6.QtWidgets import QCheckBox, QDialog, QFormLayout, QWidget
+from PySide6.QtWidgets import QDialog, QFormLayout, QWidget
 
 from ....core.errors import RefusalError
 from ..state.requests import Request
 from ..state.session import Session
 from ..state.tools import RESIZE, Field, Rehearsal, Tool, rehearse
 from ..state.wording import refusal_message
-from .controls import Choice, FileBox, line_edit
+from .controls import Choice, FileBox, Tick, line_edit
 from .messages import MessageList
 from .parts import STRETCH, Label, Paragraph, button, column, row
 
@@ -82,7 +82,7 @@ class ToolDialog(QDialog):
             choice.chosen.connect(take)
             return choice
         if field.kind == "tick":
-            tick = QCheckBox(field.hint)
+            tick = Tick(field.hint)
             tick.toggled.connect(take)
             return tick
         if field.kind == "text":

@@ -49,6 +49,18 @@ def test_the_map_follows_a_slider_and_equals_the_fused_file(window, flux):
     assert {key[:6] for key, ratio in shown_ratios(panel).items() if ratio} == {"single"}
 
 
+def test_dora_after_a_lora_is_settled_in_the_background(window, flux, save):
+    module = f"diffusion_model.{QKV.removesuffix('.weight')}"
+    dora = {k: 3 * v for k, v in flux.tensors[0].items() if k.startswith(module)}
+    dora[f"{module}.dora_scale"] = 1.1 * flux.weights[QKV].norm(dim=1, keepdim=True)
+    drop(window, flux.model, flux.loras[0], save("dora", dora))
+    type_into(window, window.stack.cards[flux.loras[0]].strength.box, "9")
+    panel = page(window, "impact")
+    assert "approximate" not in text_of(panel)
+    shown, base = shown_ratios(panel)[QKV], flux.weights[QKV]
+    assert shown == pytest.approx(float((fuse(window)[QKV] - base).norm() / base.norm()), rel=1e-4)
+
+
 def test_a_cell_selects_its_tensor_and_the_view_zooms_to_single_values(window, flux):
     drop(window, flux.model, flux.loras[0])
     grid = page(window, "impact").grids[0]

@@ -65,6 +65,17 @@ def test_a_model_that_fails_does_not_stop_the_next(window, flux, save, tmp_path)
     assert "Failed, and nothing was written" in text_of(window.job_panel)
 
 
+def test_a_failure_is_told_though_the_recipe_has_moved_on(window, flux, gate):
+    drop(window, flux.model, flux.loras[0])
+    QTest.mouseClick(window.output_bar.start, LEFT)
+    window.session.job.output.write_text("someone else's")
+    window.stack.cards[flux.loras[0]].strength.slider.setValue(50)
+    gate.set()
+    settle(window)
+    assert "Failed: flux-fused.safetensors" in text_of(window.notices)
+    assert window.session.job.output.read_text() == "someone else's"
+
+
 def test_tensor_parallel_shards(window, flux):
     drop(window, flux.model, flux.loras[0])
     choose(window, window.output_bar.options.parallel, "2")

@@ -4,12 +4,16 @@ from PySide6.QtCore import QPointF
 from PySide6.QtTest import QTest
 from safetensors.torch import load_file
 
+from tensorweld.core.plan.recipe import LoraEntry
+from tensorweld.core.plan.tool_jobs import Combine
+from tensorweld.core.recipes import save_recipe
 from tests.app.window.driving import (
     LEFT,
     click,
     command,
     drop,
     fill_in,
+    press,
     run_tool,
     settle,
     text_of,
@@ -74,6 +78,15 @@ def test_convert_never_replaces_a_file(window, flux):
     job = run_tool(window, "Convert a LoRA", to="kohya")
     assert all(key.startswith("lora_unet_") for key in load_file(job.output))
     assert_same_change(fused_with(window, flux, job.output), tuned_weights(flux, 1))
+
+
+def test_a_tools_recipe_is_offered_to_the_queue(window, flux, tmp_path):
+    job = Combine(loras=(LoraEntry(flux.loras[0], 2),), output=tmp_path / "twice.safetensors")
+    save_recipe(job, tmp_path / "job.toml")
+    drop(window, tmp_path / "job.toml")
+    assert "twice.safetensors" in text_of(window.notices) and not job.output.exists()
+    press(window, "Queue it")
+    assert_same_change(fused_with(window, flux, job.output), tuned_weights(flux, 2))
 
 
 def test_a_comparison_is_shown_on_the_map(window, flux, save):
