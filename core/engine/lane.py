@@ -49,6 +49,8 @@ class Lane(ABC):
     def __init__(self, ledger: Ledger) -> None:
         self.ledger = ledger
         self.reader = Reader(self.buffer, lambda size: ledger.move(DISK, self.host_place, size))
+        self.recalled: Any = None
+        """The last result of `PatchedTensors.values`."""
         self._buffers: dict[str, np.ndarray] = {}
 
     def buffer(self, slot: str, size: int) -> np.ndarray:
@@ -76,6 +78,7 @@ class Lane(ABC):
     def close(self) -> None:
         self.reader.close()
         self._buffers.clear()
+        self.recalled = None
 
     def to_host(self, slot: str, array: Array) -> np.ndarray:
         """A flat array where host kernels can read it: itself, or a copy in the slot."""

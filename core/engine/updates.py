@@ -41,8 +41,8 @@ class Shared(Generic[_Value]):
 class Applied:
     """A patch, with its place in each tensor and the earlier patches that it has to see."""
 
-    def __init__(self, patch: Patch, before: PatchedTensors) -> None:
-        self.patch, self.before = patch, before
+    def __init__(self, patch: Patch, before: PatchedTensors, position: int = 0) -> None:
+        self.patch, self.position, self.before = patch, position, before
         shape = patch.frame.shape
         self.matrix = (shape[0] if shape else 1, prod(shape[1:]))
         self._update: Shared[Update] = Shared()
@@ -97,21 +97,38 @@ class PatchedTensors:
         return out
 
     def values(self, lane: Lane, mosaic: Mosaic) -> Array:
-        """The patched values of a mosaic of these tensors, flat."""
+        """The patched values of a mosaic of these tensors, flat.
 
+        A patch that reads its weight asks for the values before it, which doubles the work with
+        each patch of the stack unless the lane recalls the last answer.
+        """
+        on_sources = {applied for key in mosaic.sources for applied in self.patches.get(key, ())}
+        stack = sorted(on_sources, key=lambda applied: applied.position)
+        if not stack:
+            return self._unpatched(lane, mosaic)
+        seen, done, values = lane.recalled or (None, [], None)
+        if seen != mosaic or done != stack[: len(done)]:
+            done, values = [], self._unpatched(lane, mosaic)
+        for applied in stack[len(done) :]:
+            own = {key: [applied] for key in applied.patch.frame.sources}
+            after = PatchedTensors(self.tensors, own).update(lane, mosaic, range(mosaic.size))
+            after += values
+            done, values = [*done, applied], after
+            lane.recalled = (mosaic, done, values)
+        out = lane.new(mosaic.size)
+        out[...] = values
+        return out
+
+    def _unpatched(self, lane: Lane, mosaic: Mosaic) -> Array:
         def fetch(piece: Piece, box: Box) -> Array:
             tensor = self.tensors[piece.source]
             return boxed(read_floats(lane, tensor, flat_span(box, tensor.shape)), box, tensor)
 
-        span = range(mosaic.size)
         if mosaic.is_run:
             source, offset = mosaic.pieces[0][:2]
-            out = read_floats(lane, self.tensors[source], range(offset, offset + len(span)))
-        else:
-            out = lane.new(len(span))
-            gather(mosaic, span, Sources(self._shape, fetch, by_span=True), out)
-        if any(self.patches.get(key) for key in mosaic.sources):
-            out += self.update(lane, mosaic, span)
+            return read_floats(lane, self.tensors[source], range(offset, offset + mosaic.size))
+        out = lane.new(mosaic.size)
+        gather(mosaic, range(mosaic.size), Sources(self._shape, fetch, by_span=True), out)
         return out
 
     def _shape(self, key: str) -> tuple[int, ...]:
@@ -171,7 +188,7 @@ class PatchIndex:
         if (applied := self._alive.get(position)) is None:
             patch = self._patches[position]
             read = patch.frame.sources if patch.operation.reads_weight else ()
-            applied = self._alive[position] = Applied(patch, self.on(read, position))
+            applied = self._alive[position] = Applied(patch, self.on(read, position), position)
         return applied
 
 
