@@ -17,6 +17,7 @@ from .session import Session
 from .wording import Action, Message, duration_text, fidelity_text, joined, refusal_message
 
 _FAITHFUL = 0.05
+_RENAME = Action("Use a new name", {"output": None})
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,8 +34,14 @@ def describe_status(session: Session) -> Status:
     status = _readiness(session)
     queue, recipe = session.queue, session.recipe
     if queue.running:
-        is_new = status.can_start and recipe.output not in queue.outputs and not status.replaces
-        return Status(queue_message(session), can_start=is_new, verb="Queue")
+        message = queue_message(session)
+        if not status.can_start:
+            problem = status.message.text if status.message.tone == "error" else ""
+            return Status(replace(message, detail=problem.partition("\n")[0]))
+        if recipe.output not in queue.outputs and not status.replaces:
+            return Status(message, can_start=True, verb="Queue")
+        is_queued = any(job.made_from == recipe for job in queue.batch)
+        return Status(replace(message, actions=() if is_queued else (_RENAME,)))
     if queue.batch and queue.batch[-1].made_from == recipe:
         last = queue.batch[-1]
         if not status.can_start or (last.has_succeeded and last.output == recipe.output):
@@ -111,8 +118,7 @@ def _readiness(session: Session) -> Status:
         return Status(Message("muted", "Add a LoRA, or choose another type or layout."))
     refusal = preview.refusal
     if isinstance(refusal, OutputExistsError) and preview.recipe.output == recipe.output:
-        rename = Action("Use a new name", {"output": None})
-        message = Message("warning", "The output already exists.", actions=(rename,))
+        message = Message("warning", "The output already exists.", actions=(_RENAME,))
         return Status(message, can_start=True, verb="Replace", replaces=True)
     if isinstance(refusal, AoaError):
         text = f"Line {refusal.line} of the mapping program has an error."

@@ -3,11 +3,22 @@ import threading
 import pytest
 import torch
 from PySide6.QtTest import QTest
-from PySide6.QtWidgets import QMessageBox
+from PySide6.QtWidgets import QMessageBox, QPushButton
 from safetensors.torch import load_file
 
+from tensorweld.core import tools
 from tensorweld.core.engine import executor
-from tests.app.window.driving import LEFT, choose, click, drop, fill_in, run_tool, settle, text_of
+from tests.app.window.driving import (
+    LEFT,
+    choose,
+    click,
+    drop,
+    fill_in,
+    run_tool,
+    settle,
+    text_of,
+    type_into,
+)
 from tests.app.window.results import assert_fused
 
 
@@ -42,6 +53,31 @@ def test_editing_and_queueing_while_a_job_runs(window, flux, gate, monkeypatch):
     assert_fused(load_file(first), flux, 1)
     assert_fused(load_file(third), flux, 0.25)
     assert not second.exists() and "2 of 3 jobs done  ·  1 cancelled" in text_of(bar)
+
+
+def test_a_chosen_output_that_is_queued_gives_way_to_a_new_name(window, flux, gate):
+    drop(window, flux.model, flux.loras[0])
+    bar = window.output_bar
+    type_into(window, bar.path, "mine.safetensors")
+    QTest.mouseClick(bar.start, LEFT)
+    window.stack.cards[flux.loras[0]].strength.slider.setValue(50)
+    assert not bar.start.isVisible()
+    next(b for b in bar.findChildren(QPushButton) if b.text() == "Use a new name").click()
+    QTest.mouseClick(bar.start, LEFT)
+    gate.set()
+    settle(window)
+    for job, strength in zip(window.session.queue.jobs, (1, 0.5), strict=True):
+        assert_fused(load_file(job.output), flux, strength)
+
+
+def test_cancelling_a_tool_writes_nothing(window, flux, tmp_path, monkeypatch):
+    drop(window, flux.model, *flux.loras)
+    dialog, before = fill_in(window, "Export stack as LoRA"), set(tmp_path.iterdir())
+    run = tools.run_tool
+    monkeypatch.setattr(tools, "run_tool", lambda job, **k: k["cancel"].wait(60) and run(job, **k))
+    QTest.mouseClick(dialog.start, LEFT)
+    click(window, window.output_bar.cancel)
+    assert "Cancelled" in text_of(window.job_panel) and set(tmp_path.iterdir()) == before
 
 
 def test_a_sweep_writes_one_model_for_each_strength(window, flux, tmp_path):
