@@ -11,7 +11,7 @@ import torch
 
 from ...dtypes import GRIDS, DType
 from ..lane import Codes
-from ..rounding import HASH_FIRST, HASH_SECOND, Pass
+from ..rounding import HASH_FIRST, HASH_SECOND, TAPER_FLOOR, Pass
 
 STRETCH = 1 << 20
 """A pass holds a dozen temporaries of this many elements."""
@@ -77,8 +77,8 @@ def _round(
     steps = held * inverse * 2 ** (mantissa - 1)
     chosen = steps.round()
     if each.dither:
-        push = (each.gain - 1) * 2 ** (mantissa - 1)
-        nudge = torch.where(negative, -delta, delta) * inverse * push
+        outward = torch.where(negative, -delta, delta) * inverse * 2 ** (mantissa - 1)
+        nudge = outward * (1 / (1 + 16 * outward**4) + TAPER_FLOOR) * (each.gain - 1)
         nudge += each.dither * _uniform(counter, len(steps), steps.device)
         nudged = (steps + nudge).round_().clamp_(steps.floor(), steps.ceil())
         chosen = torch.where(delta != 0, nudged, chosen)

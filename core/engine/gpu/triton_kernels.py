@@ -15,6 +15,7 @@ from .. import rounding
 
 _HASH_FIRST = tl.constexpr(rounding.HASH_FIRST)
 _HASH_SECOND = tl.constexpr(rounding.HASH_SECOND)
+_TAPER_FLOOR = tl.constexpr(rounding.TAPER_FLOOR)
 _EXPONENT = tl.constexpr(0x7F800000)
 _SIGN = tl.constexpr(-0x80000000)
 _WHOLE_BITS = tl.constexpr(0x4B400000)
@@ -89,7 +90,10 @@ def _choose(
     elif DITHERED == 2:
         binade = tl.maximum(_bits(value) & _EXPONENT, (GRID[1] + 127) << 23)
         outward = _float(_bits(delta) ^ (bits & _SIGN)) * _float(0x7F800000 - binade)
-        nudge = outward * (push * 2 * HALF) + _hash(counter).to(tl.float32) * (
+        steps = outward * (1 << (GRID[0] - 1))
+        square = steps * steps
+        tapered = steps * (tl.fdiv(1.0, 1.0 + 16.0 * square * square) + _TAPER_FLOOR)
+        nudge = tapered * (push * 2 * HALF) + _hash(counter).to(tl.float32) * (
             dither * HALF / 2.0**31
         )
         whole = tl.minimum(tl.maximum(nudge, -HALF), HALF - 1) + _WHOLE

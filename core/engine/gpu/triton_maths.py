@@ -70,7 +70,7 @@ def launch(
     count = len(out.array)
     grid = grid_constants(out.dtype)
     dithered = 0 if not each.dither else 1 if each[:2] == (1, 1) else 2
-    push = float(each.gain - 1) * 2 ** (grid[0] - 1)
+    push = float(each.gain - 1)
     signed_counter = (counter + 2**31) % 2**32 - 2**31
     shared = (
         signed_counter,
