@@ -54,6 +54,7 @@ def combine(job: Combine, *, dry_run: bool = False, **running: Unpack[Running]) 
     except RefusalError:
         # LoRAs from one trainer can be stacked under their own names, whatever their family.
         is_free = not (job.model or job.family or job.layout or job.to or is_folder(job))
+        is_free = is_free and not any(entry.block_weights for entry in entries)
         if not is_free or len({adapter.dialect for adapter in adapters}) > 1:
             raise
         placed = _place(job, entries, adapters, dialect, as_named=True)
@@ -149,6 +150,11 @@ def _place(
 
     if job.model:
         return on(open_model(job.model))
+    for entry in entries:
+        weights = entry.block_weights
+        if weights.numbers or any("%" in selector for selector, _ in weights.rules):
+            problem = "these block weights count the model's blocks, and a LoRA may lack some"
+            raise RefusalError(problem, file=entry.path, remedy=NEEDS_MODEL)
     options, faults = [], []
     for model in skeletons(adapters, job.family, as_named=as_named):
         try:
@@ -157,6 +163,9 @@ def _place(
             faults.append(refusal)
     if not options:
         raise RefusalError(faults[0].problem, file=faults[0].file, remedy=NEEDS_MODEL)
+    if job.to is None:  # a family in which no name changes is right whichever is meant
+        names = {layer.name for adapter in adapters for layer in adapter.layers}
+        options = [o for o in options if {t.layer for t in o.targets} <= names][:1] or options
     outcomes = [{(t.layer, t.view.shape) for t in each.targets} for each in options]
     if any(outcome != outcomes[0] for outcome in outcomes):
         families = (each.model.components[0].family for each in options)

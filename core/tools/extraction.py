@@ -20,6 +20,7 @@ from .targets import Target, find_targets
 
 MOST_RANK = 256
 """Where the search for a share stops, unless the job gives a rank."""
+_BYSTANDERS = ("vae", "other")
 
 
 def extract(job: Extract, *, dry_run: bool = False, **running: Unpack[Running]) -> ToolReport:
@@ -33,9 +34,12 @@ def extract(job: Extract, *, dry_run: bool = False, **running: Unpack[Running]) 
     whole_way = Merge((MergeEntry(job.tuned, 1.0),), skip_mismatched=job.skip_mismatched)
     merged = merge_patches(base, whole_way)
     tuned = merged.others[job.tuned]
-    keys = frozenset(patch.name for patch in merged.patches)
-    if is_folder(job):
-        keys &= set(base.components[0].keys)
+    # No loader applies a LoRA to a VAE or to EMA weights, and a peft folder is for one model.
+    wanted = [base.components[0]]
+    wanted += [
+        each for each in base.components if each.role not in _BYSTANDERS and not is_folder(job)
+    ]
+    keys = frozenset(each.name for each in merged.patches if base.component_of(each.name) in wanted)
     targets = find_targets(base, keys, dialect, job.layout, is_folder=is_folder(job))
     if job.embeddings and is_tied(base) and is_tied(tuned):
         # A LoRA on the table does not reach the head that shares it.
@@ -49,7 +53,10 @@ def extract(job: Extract, *, dry_run: bool = False, **running: Unpack[Running]) 
             return exporter.whole(target)
         return exporter.measured(target)
 
-    steps = list(map(step, targets))
+    rest = (
+        Target("", each.name, each.frame, False) for each in merged.patches if each.name not in keys
+    )
+    steps = [*map(step, targets), *map(exporter.measured, rest)]
     lora = LoraFile(
         job=job,
         dialect=dialect,

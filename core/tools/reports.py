@@ -5,9 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
-import msgspec
-
 from ..engine.ledger import MemoryUse
+from ..engine.report import report_json
 from ..geometry import Shape
 
 
@@ -15,9 +14,7 @@ class _Shareable:
     __slots__ = ()
 
     def to_json(self) -> bytes:
-        """Files appear by name alone."""
-        encoded = msgspec.json.encode(self, enc_hook=lambda path: path.name)
-        return msgspec.json.format(encoded) + b"\n"
+        return report_json(self)
 
 
 @dataclass(frozen=True, slots=True)

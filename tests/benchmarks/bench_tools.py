@@ -10,7 +10,7 @@ import sys
 from math import prod
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
 from tensorweld.core import fuse
 from tensorweld.core.tools import Compare, compare
@@ -107,7 +107,7 @@ def check_merges(folder, python):
         for name in list(commands)[1:]:
             ours, theirs = (folder / f"{each}.safetensors" for each in ("tensorweld", name))
             found = compare(Compare(first=ours, second=theirs))
-            assert found.tensors.keys() == load_file(theirs).keys()
+            assert found.tensors.keys() == shapes.keys()
             largest = max(each.largest for each in found.tensors.values())
             met.append(check_target(f"{method}, {name}", 1e6 * largest, at_most=0.1))
     return met

@@ -45,14 +45,14 @@ def merge_with_sd_mecha(output, method, *paths):
     import sd_mecha
 
     logging.disable(logging.WARNING)
-    first, second, base = (sd_mecha.model(Path(path), "structural") for path in paths)
+    first, second, base = (sd_mecha.model(Path(path)) for path in paths)
     changes = [sd_mecha.subtract(model, base) for model in (first, second)]
     recipes = {
         "sum": lambda: sd_mecha.weighted_sum(first, second, 0.3),
-        "add-difference": lambda: sd_mecha.add_difference(first, changes[1], 0.3),
+        "add-difference": lambda: sd_mecha.add_difference(first, second, base, alpha=0.3),
         "slerp": lambda: sd_mecha.slerp(first, second, 0.3),
         "ties": lambda: base + sd_mecha.ties_sum(*changes, k=0.5, vote_sgn=True),
-        "dare": lambda: base + sd_mecha.dropout(*changes, probability=0.5, seed=0),
+        "dare": lambda: sd_mecha.dropout(base, first, second, probability=0.5, seed=0),
     }
     sample = safe_open(paths[0], "pt")
     dtype = sample.get_slice(sample.keys()[0])[:1].dtype

@@ -6,6 +6,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 from tensorweld.core import RefusalError
+from tensorweld.core.plan.block_weights import BlockWeights
 from tensorweld.core.plan.recipe import LoraEntry
 from tensorweld.core.tools import Combine, ConvertLora, combine, convert_lora
 from tests.core.tools.judging import near
@@ -238,3 +239,6 @@ def test_names_that_need_a_model_say_so(files):
     for lora, message in [(unknown, "where its dots belong.*--model"), (unsure, "--family")]:
         with pytest.raises(RefusalError, match=message):
             convert_lora(ConvertLora(lora=lora, to="peft", output=files.out))
+    entry = LoraEntry(unsure, block_weights=BlockWeights.parse("0-50%=0"))
+    with pytest.raises(RefusalError, match=r"count the model's blocks.*--model"):
+        combine(Combine(loras=(entry,), output=files.out))

@@ -10,7 +10,7 @@ from tensorweld.core.plan.recipe import Resources
 from tensorweld.core.tools import Extract, extract
 from tests.core.tools.judging import near
 from tests.support.flux import flux_shapes, random_weights
-from tests.support.models import build, in_layout, state_of
+from tests.support.models import build, in_layout, prefixed, state_of
 
 
 def planted(base, rank, size=0.01):
@@ -50,6 +50,18 @@ def test_convolutions_norms_and_biases(files):
     assert without.share == near(1 - lost, abs=1e-5)
     assert len(without.left_out) == sum(value.ndim == 1 for value in base.values())
     assert report.left_out == ()
+
+
+def test_a_changed_vae_is_left_out_and_named(files):
+    base = prefixed("model.diffusion_model.", random_weights(flux_shapes(1, 1), torch.float32))
+    base |= prefixed("vae.", state_of(build("vae")))
+    models = {"base": files.save("base", base), "tuned": files.save("tuned", planted(base, 2))}
+
+    report = extract(Extract(**models, rank=2, output=files.out))
+
+    assert all(key.startswith("lora_unet_") for key in load_file(files.out))
+    assert "vae.decoder.conv_in" in report.left_out
+    assert 0 < report.share < 0.999
 
 
 def test_share_takes_the_least_rank_that_reaches_it(files):
