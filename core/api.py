@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 from .adapters import open_adapter
 from .aoa import collector_paused
+from .dtypes import dtype_label
 from .engine.executor import execute, rehearse
 from .engine.report import Report
 from .engine.workers import Progress
 from .errors import RefusalError, naming_file
-from .families import open_model
+from .families import Model
 from .plan.block_presets import read_weights
 from .plan.block_weights import NO_WEIGHTS, BlockWeights
 from .plan.mapping import read_program
@@ -25,6 +26,7 @@ from .plan.planner import LoraSource, open_stack, plan_recipe
 from .plan.recipe import AoaSource, Recipe, Resources, Sharding
 from .plan.tool_documents import Job
 from .plan.tool_jobs import Compare
+from .storage import open_checkpoint
 from .units import as_size
 
 if TYPE_CHECKING:
@@ -198,7 +200,7 @@ def plan_again(recipe: Recipe) -> Plan:
     assert recipe.model
     with collector_paused():
         stack = [(entry, open_adapter(entry.path)) for entry in recipe.loras if entry.enabled]
-        return plan_recipe(recipe, open_model(recipe.model), stack)
+        return plan_recipe(recipe, Model.of(open_checkpoint(recipe.model)), stack)
 
 
 def plan_job(
@@ -211,7 +213,7 @@ def plan_job(
 ) -> Plan:
     recipe = replace(_recipe(model, output, options), merge=merge)
     with collector_paused():
-        return plan_recipe(recipe, open_model(model), open_stack(loras, **skips))
+        return plan_recipe(recipe, Model.of(open_checkpoint(model)), open_stack(loras, **skips))
 
 
 def _carry_out(plan: Plan, options: RunOptions) -> Report:
@@ -233,7 +235,7 @@ def _recipe(model: Location, output: Location, options: WriteOptions) -> Recipe:
         output=Path(output),
         layout=options.get("layout"),
         aoa=aoa if aoa is None or isinstance(aoa, AoaSource) else read_program(Path(aoa)),
-        dtype=options.get("dtype", "keep").lower(),
+        dtype=dtype_label(options.get("dtype")),
         keep_wide=tuple(options.get("keep_wide", ())),
         rounding=options.get("rounding", "auto").lower(),
         seed=options.get("seed", 0),

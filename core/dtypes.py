@@ -71,3 +71,9 @@ GRIDS = {
     DType.F8_E5M2: FloatGrid(2, -14, 57344.0, 0x7B, has_infinity=True),
 }
 BY_TORCH_NAME = {dtype.torch_name: dtype for dtype in DType}
+
+
+def dtype_label(dtype: object) -> str:
+    """Our name for a type given in any letter case, or as torch names it. None is "keep"."""
+    name = str(dtype or "keep").lower().removeprefix("torch.")
+    return BY_TORCH_NAME[name].label if name in BY_TORCH_NAME else name

@@ -142,7 +142,7 @@ class Writing(Running):
             "output", "shard_axis", "metadata", "remove_metadata", "component_dtype"
         )
         options["take"] = {
-            role: Path(file).expanduser()
+            role: _in_home(file)
             for role, file in _pairs(self.take, "ROLE=FILE", "vae=vae.safetensors").items()
         }
         options["component_dtypes"] = _pairs(self.component_dtype, "ROLE=TYPE", "vae=fp32")
@@ -180,6 +180,11 @@ def with_writing_options(command: Callable[..., None]) -> Callable[..., None]:
     return expanded
 
 
+def _in_home(path: str) -> Path:
+    """A shell leaves ~ alone inside an argument. pathlib's own raises for an unknown user."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 def parse_lora(text: str) -> LoraSource:
     """PATH or PATH:STRENGTH, then any of :text=0.5 for a component and :blocks=WEIGHTS."""
     path, strengths, weights = text, {}, ""
@@ -191,14 +196,14 @@ def parse_lora(text: str) -> LoraSource:
         try:
             strengths[component.strip().lower() or "*"] = float(number if colon else "")
         except ValueError:
-            if colon and Path(head).exists():
+            if colon and os.path.exists(head):  # noqa: PTH110
                 remedy = "Write it with a decimal point, like lora.safetensors:0.8."
                 raise RefusalError(
                     f"{tail!r} is not a strength", file=head, remedy=remedy
                 ) from None
             break
         path = head
-    file = Path(path).expanduser()
+    file = _in_home(path)
     return (file, strengths, weights) if weights else (file, strengths)
 
 

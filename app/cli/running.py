@@ -52,7 +52,9 @@ def run_tool_job(job: ToolJob, options: AnyJob, *, as_json: bool = False) -> Non
     from ...core.tools import Comparison, run_tool
 
     if options.report or options.save_recipe:
-        inputs = [file for path in input_paths(job) for file in (path, *_files_in(path))]
+        inputs = [
+            file for path in input_paths(job) for file in (path, *open_checkpoint(path).paths)
+        ]
         output = None if isinstance(job, Compare) else job.output
         _check_side_paths(options, inputs, [output / CONFIG_FILE] if output else [])
     with progress_bar() as progress:
@@ -64,11 +66,6 @@ def run_tool_job(job: ToolJob, options: AnyJob, *, as_json: bool = False) -> Non
     _save_report(report, options)
     if isinstance(report, Comparison) and not report.same:
         raise Exit(1)
-
-
-def _files_in(path: Path) -> list[Path]:
-    checkpoint = open_checkpoint(path)
-    return [*(file.path for file in checkpoint.files), *checkpoint.side_files.values()]
 
 
 def _save_report(report: Report | ToolReport | Comparison, options: AnyJob) -> None:
@@ -86,6 +83,7 @@ def _check_side_paths(options: AnyJob, inputs: Sequence[Path], written: Sequence
     if path := options.save_recipe:
         check_name(path)
         refuse_overwriting(path, inputs)
+    for path in filter(None, (options.report, options.save_recipe)):
         if path.exists() and not options.force:
             remedy = "Choose another name, or use --force to replace it."
             raise RefusalError("this already exists", file=path, remedy=remedy)

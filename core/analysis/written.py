@@ -63,7 +63,7 @@ class Written:
         lane, codec = self._lane, self._codec
         if isinstance(codec, BlockCodec):
             out = lane.new(len(span))
-            decoding._decode_blocks(lane, codec, self._filled(tile).reshape(-1, codec.size), out)
+            decoding.decode_blocks(lane, codec, self._filled(tile).reshape(-1, codec.size), out)
             return out
         out = self._numbers(tile, self._parts[CODES][1].dtype)
         if isinstance(codec, ScaledCodec):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import reduce
@@ -63,10 +64,15 @@ class Report:
     memory: MemoryUse | None = None
 
     def to_json(self) -> bytes:
-        """Files appear by name alone, so a report can be shared."""
-        return (
-            msgspec.json.format(msgspec.json.encode(self, enc_hook=lambda path: path.name)) + b"\n"
-        )
+        return report_json(self)
+
+
+def report_json(report: object) -> bytes:
+    """Files appear by name alone, so a report can be shared."""
+    fields = msgspec.to_builtins(report, enc_hook=lambda path: path.name)
+    # A file's name need not be valid UTF-8, and a figure need not be finite.
+    text = json.dumps(fields, ensure_ascii=False).encode(errors="replace")
+    return msgspec.json.format(msgspec.json.encode(json.loads(text))) + b"\n"
 
 
 def describe(plan: Plan) -> Report:

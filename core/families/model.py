@@ -10,6 +10,7 @@ from typing import get_args
 
 from ..geometry import Shape
 from ..storage import Checkpoint, WeightSet, open_checkpoint
+from ..storage.codecs.foreign import refuse_stray_scales
 from .catalog import all_families
 from .component import Component
 from .family import DIFFUSERS, NATIVE, Role
@@ -26,7 +27,10 @@ _USUALLY_SENSITIVE = re.compile(
 
 
 def open_model(location: str | PathLike[str]) -> Model:
-    return Model.of(open_checkpoint(location))
+    """A model whose weights can be taken as numbers."""
+    checkpoint = open_checkpoint(location)
+    refuse_stray_scales(checkpoint.tensors, checkpoint.path)
+    return Model.of(checkpoint)
 
 
 def _is_diffusers_folder(weights: WeightSet | None) -> bool:

@@ -13,6 +13,7 @@ from typing import Any, Unpack
 
 import torch
 
+from ..dtypes import dtype_label
 from ..engine.in_memory import TensorFiller
 from ..engine.ledger import HOST, PINNED, Ledger, MemoryUse
 from ..engine.workers import Monitor
@@ -27,7 +28,6 @@ from .jobs import (
     Layouts,
     LiveOptions,
     StateDict,
-    dtype_label,
     fill,
     open_job,
     output_layouts,

@@ -10,7 +10,7 @@ from typing import TypedDict
 import torch
 
 from ..adapters import Adapter
-from ..dtypes import BY_TORCH_NAME
+from ..dtypes import dtype_label
 from ..engine.in_memory import TensorFiller
 from ..engine.workers import Monitor, Progress
 from ..plan.plan import Plan
@@ -50,11 +50,6 @@ def open_job(
     return recipe, open_stack(
         loras, skip_absent=bool(skip_absent), skip_unmatched=bool(skip_unmatched)
     )
-
-
-def dtype_label(dtype: str | torch.dtype | None) -> str:
-    name = str(dtype or "keep").removeprefix("torch.").lower()
-    return BY_TORCH_NAME[name].label if name in BY_TORCH_NAME else name
 
 
 def output_layouts(plan: Plan) -> Layouts:

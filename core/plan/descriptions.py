@@ -49,7 +49,7 @@ def _config(config: Mapping[str, Any], asked: str, prefix: str, cast: Cast) -> d
     config, dtype = dict(config), FLOAT_TYPES.get(asked)
     # transformers computes in the type that its config names, which fp8 cannot be.
     if dtype is not None and dtype.bits >= 16:
-        config |= {key: dtype.torch_name for key in ("dtype", "torch_dtype") if key in config}
+        config = _retyped(config, dtype.torch_name)
     settings = config.get(_QUANTISATION)
     wide = [module_of(k.removeprefix(prefix))[:-1] for k in cast.widened if k.startswith(prefix)]
     if wide and isinstance(settings, dict):
@@ -61,3 +61,13 @@ def _config(config: Mapping[str, Any], asked: str, prefix: str, cast: Cast) -> d
         else:
             del config[_QUANTISATION]
     return config
+
+
+def _retyped(config: Mapping[str, Any], name: str) -> dict[str, Any]:
+    """A model of several towers has a config, and a type, for each."""
+    towers = (k for k, v in config.items() if k.endswith("_config") and isinstance(v, dict))
+    return {
+        **config,
+        **{key: _retyped(config[key], name) for key in towers if key != _QUANTISATION},
+        **{key: name for key in ("dtype", "torch_dtype") if key in config},
+    }

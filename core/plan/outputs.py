@@ -11,6 +11,7 @@ from ..geometry import Mosaic, Shape
 from ..storage import Checkpoint, WeightSet
 from ..storage.checkpoint import CONFIG
 from ..storage.codecs import BlockCodec
+from ..storage.folders import LIBRARY_STEMS, PICKLE_SUFFIXES
 from ..storage.gguf_files.llama_names import is_language_model
 from ..storage.json_files import json_bytes, read_json_object
 from ..storage.parallel_shards import shard_metadata, shard_name
@@ -27,6 +28,17 @@ def is_one_file(output: Path) -> bool:
     return output.suffix.lower() in (*SUFFIXES, ".gguf")
 
 
+def _check_name(output: Path, checkpoint: Checkpoint) -> None:
+    if output.suffix.lower() in PICKLE_SUFFIXES:
+        remedy = "End the name in .safetensors, .sft or .gguf, or give a folder's name."
+        raise RefusalError("Tensorweld does not write torch files", file=output, remedy=remedy)
+    if checkpoint.side_files and output.name in (f"{s}.safetensors" for s in LIBRARY_STEMS):
+        homes = {file.path.parent.resolve() for file in checkpoint.files}
+        if output.parent.resolve() in homes and not output.exists():
+            problem = "loaders would load this file in place of the model in its folder"
+            raise RefusalError(problem, file=output, remedy="Choose another name or folder.")
+
+
 def lay_out(
     recipe: Recipe,
     cast: Cast,
@@ -37,6 +49,8 @@ def lay_out(
     """The output's safetensors files, its side files, and notes on them."""
     output = recipe.output
     _check_encodings(recipe, cast, sets[0])
+    if output:
+        _check_name(output, checkpoint)
     layers = _layers(cast, checkpoint)
     if (
         is_one_file(output)

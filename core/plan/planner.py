@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from math import isfinite
 from os import PathLike
@@ -12,7 +12,9 @@ from typing import Any
 from ..adapters import Adapter, is_adapter, open_adapter
 from ..errors import RefusalError
 from ..families import Model
-from ..storage import Checkpoint, open_checkpoint
+from ..geometry import Mosaic
+from ..storage import open_checkpoint
+from ..storage.codecs.foreign import refuse_stray_scales
 from .block_presets import read_weights
 from .block_weights import NO_WEIGHTS, BlockWeights
 from .casting import DTYPES, FLOAT_TYPES, cast
@@ -24,7 +26,7 @@ from .mapping import map_tensors
 from .match import Match, match_adapter
 from .merging import Merged, merge_patches
 from .outputs import lay_out
-from .patches import attach
+from .patches import Patch, attach
 from .plan import Plan
 from .recipe import LAYOUTS, ROUNDINGS, LoraEntry, Recipe
 
@@ -84,6 +86,11 @@ def make_plan(recipe: Recipe, model: Model, matches: Sequence[Match]) -> Plan:
     checkpoint = attached.model.checkpoint
     is_gguf = writes_gguf(recipe, checkpoint)
     mapped = map_tensors(attached.model, for_gguf(recipe, model) if is_gguf else recipe, like)
+    if not mapped.tensors:
+        raise RefusalError("the model holds no tensors", file=checkpoint.path)
+    if patches or recipe.dtype != "keep" or recipe.components.dtypes:
+        refuse_stray_scales(checkpoint.tensors, checkpoint.path)
+    unwritten = _unwritten(stack, attached.patches, mapped.tensors) if mapped.dropped else []
     patched = {key for patch in patches for key in patch.frame.sources}
     dtypes = component_dtypes(attached.model, recipe.components, mapped.tensors, is_gguf)
     typed = cast(mapped.tensors, recipe, attached.model, patched, dtypes)
@@ -101,7 +108,7 @@ def make_plan(recipe: Recipe, model: Model, matches: Sequence[Match]) -> Plan:
     else:
         files, side_files, notes = lay_out(recipe, typed, sets, mapped.side_files, checkpoint)
 
-    paths = [path for _, each in opened if each for path in _paths(each)]
+    paths = [path for _, each in opened if each for path in each.paths]
     paths += [entry.path for entry in recipe.loras]
     if recipe.aoa and recipe.aoa.path:
         paths.append(recipe.aoa.path)
@@ -121,6 +128,7 @@ def make_plan(recipe: Recipe, model: Model, matches: Sequence[Match]) -> Plan:
             *warnings,
             *attached.notes,
             *mapped.notes,
+            *unwritten,
             *typed.notes,
             *notes,
         ),
@@ -128,6 +136,29 @@ def make_plan(recipe: Recipe, model: Model, matches: Sequence[Match]) -> Plan:
         side_files=side_files,
         inputs=tuple(paths),
     )
+
+
+def _unwritten(
+    stack: Sequence[tuple[LoraEntry, Match]],
+    patches: Sequence[Patch],
+    outputs: Mapping[str, Mosaic],
+) -> list[str]:
+    """Notes on layers whose tensors the mapping drops. Those refuse the job unless it may skip."""
+    written = {key for mosaic in outputs.values() for key in mosaic.sources}
+    notes = []
+    for index, (entry, match) in enumerate(stack):
+        own = [patch for patch in patches if patch.lora == index]
+        lost = [patch for patch in own if written.isdisjoint(patch.frame.sources)]
+        if not lost:
+            continue
+        count = len({patch.name for patch in lost})
+        problem = f"{count:,} of its layers, such as {lost[0].name}, would not reach the output"
+        if len(lost) == len(own) or not (entry.skip_absent or entry.skip_unmatched):
+            remedy = "Keep those tensors in the layout or AOA program."
+            remedy += " Or leave the layers out (--skip-absent)." if len(lost) < len(own) else ""
+            raise RefusalError(problem, file=entry.path, remedy=remedy)
+        notes.append(f"{match.adapter.name}: {problem}.")
+    return notes
 
 
 def check_options(recipe: Recipe) -> None:
@@ -150,8 +181,3 @@ def _check_choice(option: str, value: str, choices: Collection[str]) -> None:
         raise RefusalError(
             f"there is no {option} {value!r}", remedy=f"Choose from {', '.join(choices)}."
         )
-
-
-def _paths(checkpoint: Checkpoint) -> Iterator[Path]:
-    yield from (file.path for file in checkpoint.files)
-    yield from checkpoint.side_files.values()

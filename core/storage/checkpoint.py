@@ -62,5 +62,12 @@ class Checkpoint:
     def nbytes(self) -> int:
         return sum(map(storage_size, self.tensors.values()))
 
+    @property
+    def paths(self) -> list[Path]:
+        """Every file that it was read from."""
+        weights = [file.path for file in self.files]
+        peft_configs = {path.with_name("adapter_config.json") for path in weights}
+        return [*weights, *self.side_files.values(), *filter(Path.is_file, peft_configs)]
+
     def set_of(self, key: str) -> WeightSet | None:
         return next((each for each in self.sets if key.startswith(each.prefix)), None)

@@ -9,7 +9,7 @@ from pathlib import Path
 from ..errors import RefusalError, refusing_os_errors
 from .checkpoint import CONFIG
 from .json_files import read_json_object
-from .safetensors_format import SUFFIXES
+from .safetensors_format import SUFFIXES, read_start
 
 INDEX = re.compile(r"\.index(\.\w+)?\.json$", re.IGNORECASE)
 SHARD = re.compile(r"-\d{5}-of-\d{5,6}(?=\.)")
@@ -19,13 +19,19 @@ PICKLE_SUFFIXES = (".bin", ".ckpt", ".pt", ".pth")
 LIBRARY_STEMS = ("model", "diffusion_pytorch_model", "pytorch_model", "adapter_model")
 MAX_SIDE_FILES = 2_000
 
-_OTHER_FORMATS = (".gguf", ".onnx", ".onnx_data", ".h5", ".msgpack", ".ot", ".tflite", ".mlmodel")
-_WEIGHTS = (*SUFFIXES, *PICKLE_SUFFIXES, *_OTHER_FORMATS)
-_NOT_COPIED = ("adapter_config.json", "trainer_state.json", "__pycache__")
-
-
-def is_weights(name: str) -> bool:
-    return name.lower().endswith(_WEIGHTS) or bool(INDEX.search(name))
+_SIDE_FILE = re.compile(
+    r"""
+    ((generation|tokenizer|(pre|video_pre)?processor|scheduler|sentence_bert|hf_quant)_)?
+    config\.json
+    | (model_index|modular_model_index|modules|config_sentence_transformers|params)\.json
+    | (tokenizer|special_tokens_map|added_tokens|chat_template|normalizer|tekken)\.json
+    | (\w+_)?(vocab|merges)([-_]\w+)?\.(json|txt) | bpe\.codes
+    | .+\.(jinja|model|spm|tiktoken) | tokenizer\.model\.v\w+
+    | (LICEN[CS]E|NOTICE|USE_POLICY)(\.md|\.txt)?
+    """,
+    re.VERBOSE,
+)
+_SUB_FOLDER = re.compile(r"additional_chat_templates|\d+_Pooling")
 
 
 def children(folder: Path) -> list[Path]:
@@ -71,22 +77,20 @@ def read_index(index: Path) -> dict[str, Path]:
 
 
 def side_files(folder: Path, weights: Iterable[Path]) -> dict[str, Path]:
-    """Configs, tokenizers, templates and code, by their names relative to the folder."""
-    weights = list(weights)
-    used = {path.parent for path in weights}
+    """Configs, tokenizers, templates, licences and code, by their names relative to the folder.
+
+    Only names that loaders read are taken: the folder may be someone's Downloads.
+    """
     # A cache keeps every file in one folder of blobs, so links may lead where the weights' do.
     homes = {folder.resolve(), *(path.resolve().parent for path in weights)}
+    listed = read_json_object(folder / PIPELINE) if (folder / PIPELINE).is_file() else {}
+    parts = (c for c in children(folder) if c.name in listed or _SUB_FOLDER.fullmatch(c.name))
     found: dict[str, Path] = {}
-    for child in children(folder):
-        paths = [child]
-        if child.is_dir():
-            paths = children(child)
-            if child not in used and any(is_weights(path.name) for path in paths):
-                continue  # another export of the model, or a training checkpoint
+    for place in (folder, *filter(Path.is_dir, parts)):
+        paths = [path for path in children(place) if path.is_file()]
+        has_code = bool(listed) or any(map(_names_code, paths))
         for path in paths:
-            if is_weights(path.name) or not path.is_file():
-                continue
-            if path.name in _NOT_COPIED or child.name in _NOT_COPIED:
+            if not (_SIDE_FILE.fullmatch(path.name) or (has_code and path.suffix == ".py")):
                 continue
             if homes.isdisjoint(path.resolve().parents):
                 raise RefusalError(
@@ -102,6 +106,11 @@ def side_files(folder: Path, weights: Iterable[Path]) -> dict[str, Path]:
             remedy="Move the model into a folder of its own.",
         )
     return found
+
+
+def _names_code(path: Path) -> bool:
+    is_config = path.name.endswith(CONFIG) and _SIDE_FILE.fullmatch(path.name)
+    return bool(is_config) and b'"auto_map"' in read_start(path, 1 << 24)
 
 
 def is_model_folder(folder: Path) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 
-from ..errors import RefusalError, naming_file
+from ..errors import RefusalError, naming_file, refusing_os_errors
 from . import folders
 from .checkpoint import CONFIG, Checkpoint, WeightSet
 from .codecs.conventions import fold_scales
@@ -22,6 +22,11 @@ from .tensors import InputFile, Stored
 def open_checkpoint(location: str | PathLike[str]) -> Checkpoint:
     """Open a file, a shard index, a model's folder or a diffusers pipeline's folder."""
     path = Path(location)
+    with refusing_os_errors(path, "open it"):
+        return _open(path)
+
+
+def _open(path: Path) -> Checkpoint:
     if path.name in (CONFIG, folders.PIPELINE, "adapter_config.json") or (
         SHARD_NAME.fullmatch(path.name)
     ):

@@ -61,6 +61,8 @@ class MemoryTensor:
         dtype = BY_TORCH_NAME.get(str(getattr(tensor, "dtype", "")).removeprefix("torch."))
         if dtype is None or not hasattr(tensor, "detach"):
             raise RefusalError(f"{name} is not a torch tensor of a type that checkpoints hold")
+        if str(tensor.layout) != "torch.strided":
+            raise RefusalError(f"{name} is sparse, and checkpoints hold only dense tensors")
         if tensor.is_meta:
             raise RefusalError(f"{name} is on the meta device, so it has no values")
         return MemoryTensor(tuple(tensor.shape), dtype, tensor.detach())

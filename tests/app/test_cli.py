@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -78,6 +79,9 @@ def test_an_unmatched_layer_refuses_unless_skipped(job, capsys):
         ("--report {job.model}", "would destroy"),
         ("--report {job.out}", "name of its own"),
         ("-l {job.lora}:0,8", "not a strength"),
+        ("-l ~nobody-at-all/a", "cannot open it"),
+        (f"-l {'x' * 300}:a", "cannot open it"),
+        ("-o {job.out}.ckpt", "does not write torch files"),
         ("-l {job.model}", "not a LoRA"),
         ("-l missing.safetensors:1", "missing.safetensors: cannot open it"),
     ],
@@ -150,3 +154,35 @@ def test_smollm2_equals_pefts_merge_in_float64(smollm2, tmp_path, rounding):
             assert_accurate(fused[key], exact[key])
         else:
             assert 0.99 <= kept_and_noise(fused[key], base, exact[key] - base.double())[0] <= 1.01
+
+
+def test_a_report_replaces_no_input_and_no_earlier_file(job, capsys):
+    folder = job.lora.with_name("peft")
+    folder.mkdir()
+    job.lora.rename(folder / "adapter_model.safetensors")
+    config = folder / "adapter_config.json"
+    config.write_text('{"peft_type": "LORA", "r": 4, "lora_alpha": 4}')
+    job.out.with_suffix(".json").write_text("mine")
+    arguments = ["fuse", job.model, "-l", folder, "-o", job.out, "--report"]
+    assert run_cli(*arguments, config, "--force") == 1
+    assert run_cli(*arguments, job.out.with_suffix(".json")) == 1
+    assert re.search("would destroy.*already exists", capsys.readouterr().err, re.S)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")
+def test_a_name_that_is_not_utf8_reaches_the_report(job):
+    output, report = job.out.with_name("caf\udce9.safetensors"), job.out.with_suffix(".json")
+    assert run_cli("convert", job.model, "-o", output, "--report", report) == 0
+    assert json.loads(report.read_text())["output"] == "caf?.safetensors"
+
+
+def test_layers_that_the_mapping_drops_refuse_unless_skipped(job, capsys):
+    program = job.out.with_suffix(".aoa")
+    arguments = ["fuse", job.model, "-l", job.lora, "-o", job.out, "--aoa", program]
+    program.write_text("single_blocks.** -> _\ndouble_blocks.** -> _")
+    assert run_cli(*arguments, "--skip-absent") == 1
+    program.write_text("single_blocks.** -> _")
+    assert run_cli(*arguments) == 1
+    assert "6 of its layers" in capsys.readouterr().err
+    assert run_cli(*arguments, "--skip-absent") == 0
+    assert "6 of its layers" in capsys.readouterr().out

@@ -87,11 +87,11 @@ def read_values(lane: Lane, tensor: QuantisedTensor, span: range, slot: str) -> 
     first, stop = span.start // codec.count, -(-span.stop // codec.count)
     data = read_codes(lane, stored, range(first * codec.size, stop * codec.size), slot)
     out = host_floats(lane, f"{slot} values", (stop - first) * codec.count)
-    _decode_blocks(lane, codec, data.reshape(-1, codec.size), out)
+    decode_blocks(lane, codec, data.reshape(-1, codec.size), out)
     return out[span.start % codec.count :][: len(span)]
 
 
-def _decode_blocks(lane: Lane, codec: BlockCodec, blocks: np.ndarray, out: np.ndarray) -> None:
+def decode_blocks(lane: Lane, codec: BlockCodec, blocks: np.ndarray, out: np.ndarray) -> None:
     if (layout := LAYOUTS.get(codec.label)) is None:
         import gguf
 

@@ -103,7 +103,7 @@ def fold_scales(
             for key, tensor in tensors.items()
             if key in folded or key not in used
         )
-    foreign.check_leftovers(tensors)
+    foreign.refuse_stray_scales(tensors, moving_only=True)
     return tensors
 
 

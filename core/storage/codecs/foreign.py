@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from ...dtypes import DType
@@ -72,14 +73,23 @@ def check_comfy_layer(layer: str, entry: object) -> None:
             raise unknown("rotated int8", f"convrot on {layer}")
 
 
-def check_leftovers(tensors: Mapping[str, Stored]) -> None:
-    """Refuse scales that no known convention has claimed."""
+def refuse_stray_scales(
+    tensors: Mapping[str, Stored], file: Path | None = None, *, moving_only: bool = False
+) -> None:
+    """Refuse scales that no known convention has claimed.
+
+    A wide weight with a scale may or may not have been multiplied by it. That does not matter to a
+    job that is `moving_only` bits.
+    """
     for key in (key for key in tensors if "scale" in key or key.endswith(_SCALES)):
         named = _OTHER_SCALE.fullmatch(key)
         weight = tensors.get(f"{named[1]}weight") if named else None
         packed = weight and (weight.dtype.bits <= 8 or weight.dtype in (DType.U32, DType.I32))
+        if weight and not packed and moving_only:
+            continue
         if key.endswith(_SCALES) or (weight and packed and len(weight.shape) > 1):
             raise RefusalError(
                 f"{key} is a stray scale: it fits no quantisation that Tensorweld knows",
+                file=file,
                 remedy="Fuse into the model's bf16 release, or one in a documented convention.",
             )

@@ -61,3 +61,11 @@ def test_a_gpu_computes_host_tensors_and_others_stay_where_they_are():
     for key, tensor in fused.items():
         assert tensor.device == base[key].device
         assert_accurate(tensor, base[key].cpu().double() + exact_update(key, [(STYLE, 1)]))
+
+
+@pytest.mark.parametrize(
+    ("tensors", "cause"), [({}, "no tensors"), ({"w": torch.eye(2).to_sparse()}, "w is sparse")]
+)
+def test_what_is_no_model_is_refused(tensors, cause):
+    with pytest.raises(RefusalError, match=cause):
+        fuse_state_dict(tensors, [])

@@ -48,6 +48,8 @@ def test_a_cache_of_links_gives_real_side_files_and_no_stale_weights(llama, tmp_
     wanted = {"chat_template.jinja", "modeling_x.py", "tokenizer.json"}
     for name in (*wanted, "adapter_config.json", "pytorch_model.bin", "model.onnx"):
         (base / name).write_text("{}")
+    config = json.loads((base / "config.json").read_text())
+    (base / "config.json").write_text(json.dumps(config | {"auto_map": {"X": "modeling_x.X"}}))
     snapshot, blobs = tmp_path / "snapshots/abc", tmp_path / "blobs"
     snapshot.mkdir(parents=True)
     blobs.mkdir()
@@ -63,8 +65,8 @@ def test_a_cache_of_links_gives_real_side_files_and_no_stale_weights(llama, tmp_
 
 def test_a_link_cannot_bring_another_file_into_the_output(llama, tmp_path):
     (tmp_path / "private.txt").write_text("secret")
-    (llama[0] / "notes.txt").symlink_to(tmp_path / "private.txt")
-    with pytest.raises(RefusalError, match=r"notes\.txt: this is a link"):
+    (llama[0] / "vocab.txt").symlink_to(tmp_path / "private.txt")
+    with pytest.raises(RefusalError, match=r"vocab\.txt: this is a link"):
         convert(llama[0], tmp_path / "out")
 
 
@@ -106,3 +108,35 @@ def test_a_pipeline_keeps_its_sub_folders(tmp_path):
     assert_same_tensors(again.unet.state_dict(), unet.state_dict())
     with pytest.raises(RefusalError, match="several models"):
         convert(tmp_path / "base", tmp_path / "out.safetensors")
+
+
+def test_only_files_that_loaders_read_reach_the_output(llama, tmp_path):
+    base, _ = llama
+    (base / "tax").mkdir()
+    for name in (
+        "passport.jpg",
+        "notes.txt",
+        "keys.json",
+        "train.py",
+        "tax/config.json",
+        "LICENSE",
+    ):
+        (base / name).write_text("{}")
+    convert(base, tmp_path / "out", max_shard_size="1GB")
+    written = {path.name for path in (tmp_path / "out").rglob("*")}
+    assert written == {"config.json", "generation_config.json", "model.safetensors", "LICENSE"}
+
+
+def test_an_output_may_not_shadow_its_input(llama):
+    with pytest.raises(RefusalError, match="load this file in place of"):
+        convert(llama[0], llama[0] / "model.safetensors")
+
+
+def test_nested_configs_take_the_new_dtype(llama, tmp_path):
+    config = json.loads((llama[0] / "config.json").read_text())
+    (llama[0] / "config.json").write_text(
+        json.dumps(config | {"text_config": {"dtype": "float32"}})
+    )
+    convert(llama[0], tmp_path / "out", dtype="float16")
+    written = json.loads((tmp_path / "out/config.json").read_text())
+    assert written["dtype"] == written["text_config"]["dtype"] == "float16"
