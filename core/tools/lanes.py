@@ -11,15 +11,17 @@ from typing import TypedDict, TypeVar
 
 from threadpoolctl import threadpool_limits
 
+from ..dtypes import DType
 from ..engine.devices import Device, check_resources, cpu_device
 from ..engine.lane import Lane
 from ..engine.rounding import Tally
 from ..engine.workers import Monitor, Progress, Ring, Task, run_tasks
 from ..errors import RefusalError
 from ..families import NATIVE, Component, Model
+from ..geometry import Mosaic
 from ..plan.planner import make_plan
 from ..plan.recipe import Recipe, Resources
-from ..storage import Checkpoint
+from ..storage import AssembledTensor, Checkpoint
 from ..units import format_size
 
 _Result = TypeVar("_Result")
@@ -44,7 +46,9 @@ def cpu_lanes(resources: Resources, lane_bytes: int = 1) -> Device:
             f"budget is {format_size(resources.memory)}",
             remedy="Allow more with --memory, or choose a lower rank.",
         )
-    idle = make_plan(Recipe(resources=resources), plain_model(Checkpoint(None, {})), [])
+    # A job with nothing to compute gets as many lanes as the cores and the options allow.
+    nothing = Checkpoint(None, {"": AssembledTensor(Mosaic((0,), DType.F32, ()), {})})
+    idle = make_plan(Recipe(resources=resources), plain_model(nothing), [])
     device = cpu_device(idle)
     return replace(device, lanes=min(device.lanes, resources.memory // lane_bytes))
 
