@@ -29,10 +29,10 @@ class Grid(NamedTuple):
             assert self.steps is not None
             arrays = (base.array, update, self.steps, self.bounds, out.view(np.int8))
             return Tally(
-                *levels.round_to_levels(*arrays, each.gain, each.dither, counter, each.every)
+                *levels.round_to_levels(*arrays, each.gain, each.dither, counter, each.chunks)
             )
         arrays = (base.array, KERNEL_GRIDS[base.dtype], update, out, KERNEL_GRIDS[self.dtype])
-        options = (each.gain, each.dither or None, counter, each.every, self.steps)
+        options = (each.gain, each.dither or None, counter, each.chunks, self.steps)
         return Tally(*floats.add_and_round(*arrays, *options))
 
 

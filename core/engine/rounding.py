@@ -26,8 +26,9 @@ TOLERANCE = 0.008
 _TIE_DITHER = 1 / 16
 _MAX_GAIN = 2.0**16
 _MAX_PASSES = 24
-_SAMPLE_EVERY = 17
-_SAMPLED_FROM = 8 * _SAMPLE_EVERY * CHUNK
+_ALL, _SAMPLE, _EVEN, _ODD = (0, 1), (0, 17), (0, 2), (1, 2)
+_SAMPLED_FROM = 8 * _SAMPLE[1] * CHUNK
+_MOST_MADE_UP = 0.05
 
 
 class Pass(NamedTuple):
@@ -37,13 +38,13 @@ class Pass(NamedTuple):
     dither·u), held to the two neighbours of base + Δ, where u from -0.5 to 0.5 is a hash of the
     element's counter. t is Δ·(1 ÷ (1 + 16Δ⁴) + TAPER_FLOOR): nearest already keeps an update of a
     step or more, and pushing that too would bias the small weights that meet large activations.
-    With no dither, and where Δ is zero, it goes to nearest. With `every` above 1 the pass is only
-    a measurement, of one chunk in `every`.
+    With no dither, and where Δ is zero, it goes to nearest. The pass covers `chunks`: the first,
+    and the step to the next.
     """
 
     gain: float = 1.0
     dither: float = 0.0
-    every: int = 1
+    chunks: tuple[int, int] = _ALL
 
 
 class Tally(NamedTuple):
@@ -88,18 +89,42 @@ def first_counter(seed: int, tensor: str) -> int:
     return zlib.crc32(f"{seed}:{tensor}".encode())
 
 
-def round_tile(kernel: Kernel, size: int, rounding: str) -> Tally:
-    """Run the passes that `rounding` needs. The last one leaves the tile written."""
+def round_tile(kernel: Kernel, size: int | None, rounding: str) -> Tally:
+    """Run the passes that `rounding` needs, and leave the tile written.
+
+    `size` is None for a kernel that makes only whole passes.
+    """
     if rounding == "nearest":
         return kernel(Pass())
     if rounding == "stochastic":
         return kernel(Pass(dither=1.0))
-    gain, slope = 1.0, None
-    if size >= _SAMPLED_FROM and _miss(kernel(Pass(every=_SAMPLE_EVERY))) > 1.5 * TOLERANCE:
-        gain, slope, _ = _calibrate(kernel, _SAMPLE_EVERY, gain, slope)
-    elif _miss(tally := kernel(Pass())) <= TOLERANCE:
-        return tally
-    return _calibrate(kernel, 1, gain, slope)[2]
+    is_sampled = size is not None and size >= _SAMPLED_FROM
+    if not is_sampled or _miss(kernel(Pass(chunks=_SAMPLE))) <= 1.5 * TOLERANCE:
+        tally = kernel(Pass())
+        return tally if _miss(tally) <= TOLERANCE else _calibrate(kernel, _ALL, 1.0, None)[2]
+
+    # A sample's gain misses by a percent or two. Rather than round everything again, round half
+    # the chunks with it and let the other half make up for them.
+    gain, slope, _ = _calibrate(kernel, _SAMPLE, 1.0, None)
+    even = kernel(Pass(gain, _TIE_DITHER, _EVEN))
+    slope = slope or 1.0
+    step = _step(gain, even, slope)
+    if _miss(even) <= _MOST_MADE_UP:
+        _, _, tally = _calibrate(
+            lambda odd: even.plus(kernel(odd)), _ODD, gain + 2 * step, slope / 2
+        )
+        # Odd chunks that hold little of the update would have been bent out of shape.
+        if _miss(tally) <= TOLERANCE and tally.update_squared >= 1.5 * even.update_squared:
+            return tally
+    return _calibrate(kernel, _ALL, gain + step, slope)[2]
+
+
+def _step(gain: float, tally: Tally, slope: float | None) -> float:
+    """How far the gain has to move, within reason."""
+    stride = 8 * max(1.0, abs(gain))
+    return max(
+        -stride, min(stride, (1 - tally.kept) / (1.0 if slope is None else max(slope, 1e-12)))
+    )
 
 
 def _miss(tally: Tally) -> float:
@@ -108,13 +133,13 @@ def _miss(tally: Tally) -> float:
 
 
 def _calibrate(
-    kernel: Kernel, every: int, gain: float, slope: float | None
+    kernel: Kernel, chunks: tuple[int, int], gain: float, slope: float | None
 ) -> tuple[float, float | None, Tally]:
     """Find the gain at which kept is 1, by secants. Kept never falls as the gain rises."""
     too_low, too_high = -inf, inf
     tried: list[tuple[float, Tally]] = []
     for _ in range(_MAX_PASSES):
-        tally = kernel(Pass(gain, _TIE_DITHER, every))
+        tally = kernel(Pass(gain, _TIE_DITHER, chunks))
         if tried and tally.kept != tried[-1][1].kept:
             slope = (tally.kept - tried[-1][1].kept) / (gain - tried[-1][0])
         elif tried:
@@ -123,13 +148,11 @@ def _calibrate(
             return gain, slope, tally
         tried.append((gain, tally))
         too_low, too_high = (gain, too_high) if tally.kept < 1 else (too_low, gain)
-        stride = 8 * max(1.0, abs(gain))
-        step = (1 - tally.kept) / (1.0 if slope is None else max(slope, 1e-12))
-        gain = max(-_MAX_GAIN, min(_MAX_GAIN, gain + max(-stride, min(stride, step))))
+        gain = max(-_MAX_GAIN, min(_MAX_GAIN, gain + _step(gain, tally, slope)))
         if not too_low < gain < too_high:
             gain = (too_low + too_high) / 2
         if not too_low < gain < too_high:
             break
     # A small tile may have no such gain. Take the nearest miss, and of those the least noisy.
     gain, best = min(tried, key=lambda trial: (_miss(trial[1]), trial[1].error_squared))
-    return gain, None, best if gain == tried[-1][0] else kernel(Pass(gain, _TIE_DITHER, every))
+    return gain, None, best if gain == tried[-1][0] else kernel(Pass(gain, _TIE_DITHER, chunks))

@@ -147,7 +147,7 @@ def add_and_round(
     gain: float,
     dither: float | None,
     counter: int,
-    every: int,
+    chunks: tuple[int, int],
     scales: np.ndarray | None,
 ) -> Any:
     """Round base + update onto `grid` as `rounding.Pass` describes. Returns a `Tally`'s fields.
@@ -166,7 +166,7 @@ def add_and_round(
     nothing = np.zeros(CHUNK, np.float32)
     along = squared = error = 0.0
     clipped = 0
-    for start in range(0, base.size, CHUNK * every):
+    for start in range(CHUNK * chunks[0], base.size, CHUNK * chunks[1]):
         codes, results = base[start : start + CHUNK], out[start:]
         deltas = update[start:] if update.size else nothing
         chunk_along = chunk_squared = chunk_error = chunk_clipped = f32(0)

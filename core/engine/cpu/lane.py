@@ -97,7 +97,7 @@ class CpuLane(Lane):
             return Tally(*floats.add_wide(base.array, base_grid, update, out.array))
 
         def kernel(each: Pass) -> Tally:
-            arguments = (each.gain, each.dither or None, counter, each.every, None)
+            arguments = (each.gain, each.dither or None, counter, each.chunks, None)
             sums = floats.add_and_round(base.array, base_grid, update, out.array, grid, *arguments)
             return Tally(*sums)
 

@@ -75,7 +75,7 @@ def round_to_levels(
     gain: float,
     dither: float,
     counter: int,
-    every: int,
+    chunks: tuple[int, int],
 ) -> Any:
     """Round base + update to whole steps within the bounds, as `rounding.Pass` describes.
 
@@ -86,7 +86,7 @@ def round_to_levels(
     push = f32(gain - 1)
     nothing = np.zeros(CHUNK, np.float32)
     along = squared = error = 0.0
-    for start in range(0, base.size, CHUNK * every):
+    for start in range(CHUNK * chunks[0], base.size, CHUNK * chunks[1]):
         values, sizes, results = base[start : start + CHUNK], steps[start:], out[start:]
         deltas = update[start:] if update.size else nothing
         chunk_along = chunk_squared = chunk_error = f32(0)

@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cache
+from math import isfinite
 from typing import Any
 
 import numpy as np
@@ -134,7 +135,7 @@ class GpuLane(Lane):
         out.copy_(torch_maths.values_of(self._brought("decoded", codes, wait=True)))
 
     def is_finite(self, values: torch.Tensor) -> bool:
-        return bool(values.isfinite().all())
+        return isfinite(values.sum().item()) or bool(values.isfinite().all())
 
     def matmul(self, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
         out = self.new(len(left) * right.shape[1]).view(len(left), right.shape[1])
@@ -174,25 +175,20 @@ class GpuLane(Lane):
         elif update is not None:
             update = update.contiguous()
         sums = self.scratch("sums", 4 * self._maths.programs(update, count))
-        last: dict[Pass, Tally] = {}
         careful = self._maths is torch_maths or update is None
 
         def kernel(each: Pass) -> Tally:
             nonlocal careful
-            # A whole pass costs little more than its launch, so samples are whole passes too.
-            each = each._replace(every=1)
-            while each not in last:
+            while True:
                 self._maths.launch(base, update, result, each, counter, sums, careful)
                 *totals, clipped = self.to_host("sums", sums).reshape(-1, 4).sum(0, float).tolist()
-                last.clear()
                 if careful or not clipped:
-                    last[each] = Tally(*totals, clipped=int(clipped))
-                else:
-                    careful = True
-            return last[each]
+                    return Tally(*totals, clipped=int(clipped))
+                careful = True
 
         exact = update is None or out.dtype is DType.F32
-        tally = round_tile(kernel, count, "nearest" if exact else rounding)
+        # A whole pass costs little more than its launch, so samples would save nothing.
+        tally = round_tile(kernel, None, "nearest" if exact else rounding)
         if result is not out:
             assign(out.array, result.array)
             self.ledger.move(self._place, self.host_place, result.array.nbytes)
