@@ -124,7 +124,7 @@ def bench_merge(models, output, options):
 def main():
     benches = {"extract": bench_extract, "resize": bench_resize, "merge": bench_merge}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--gigabytes", type=float, default=0.5, help="size of each model")
+    parser.add_argument("--gigabytes", type=float, default=1, help="size of each model")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--peers", metavar="PYTHON")
     parser.add_argument(
