@@ -19,7 +19,6 @@ from PySide6.QtWidgets import (
     QFileDialog,
     QLabel,
     QMainWindow,
-    QMessageBox,
     QStackedWidget,
     QWidget,
 )
@@ -29,6 +28,7 @@ from .link import Link
 from .menus import Menus
 from .pages import Pages, library_panel
 from .state.session import Topic
+from .state.uses import Use
 from .theme import apply_theme, colours, logo, theme_named
 from .widgets.controls import local_files
 from .widgets.key_tree import KeyTree
@@ -36,7 +36,7 @@ from .widgets.lazy import LazyPage
 from .widgets.lora_stack import LoraStack
 from .widgets.messages import MessageList
 from .widgets.output_bar import OutputBar
-from .widgets.parts import STRETCH, Label, button, column, framed, row, splitter, styled
+from .widgets.parts import STRETCH, Label, button, column, framed, is_agreed, row, splitter, styled
 from .widgets.welcome import Welcome
 
 _GAP = 10
@@ -162,9 +162,9 @@ class MainWindow(QMainWindow):
         self.library_switch.setChecked(True)
         self.library.panel.search.take_focus()
 
-    def _show_blocks(self, path: Path) -> None:
+    def _show_blocks(self, use: Use) -> None:
         self.tabs.reveal(self.tabs.blocks)
-        self.tabs.blocks.panel.show_lora(path)
+        self.tabs.blocks.panel.show_lora(use)
 
     def choose_files(self, *, as_loras: bool = False) -> None:
         title = "Add LoRAs" if as_loras else "Open a model, LoRAs, a recipe or a workflow"
@@ -246,9 +246,7 @@ class MainWindow(QMainWindow):
     def closeEvent(self, event: QCloseEvent) -> None:
         pending = counted(len(self.session.queue.pending), "job")
         question = f"Stop {pending} and close? What is unfinished will not be written."
-        if self.session.is_running and (
-            QMessageBox.question(self, "Tensorweld", question) != QMessageBox.StandardButton.Yes
-        ):
+        if self.session.is_running and not is_agreed(self, question):
             event.ignore()
             return
         self._remember_layout()

@@ -24,7 +24,7 @@ class Theme:
     """`series` tell LoRAs and plotted lines apart, also for the colour-blind.
 
     `heat` and `diverging` are the stops of maps, which vary in lightness and from blue to yellow or
-    orange for the same reason. `fault` marks NaN and infinity on them.
+    orange for the same reason. `fault` marks NaN, infinity and overflow on them.
     """
 
     window: str

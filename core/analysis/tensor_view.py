@@ -29,6 +29,7 @@ class TensorView:
     `stored_as`, and "error" is after − (before + update). `values[q][i, j]` is the true value at
     `rows[i]`, `columns[j]`. The statistics, and the count of results beyond the type's range,
     cover every element of the window if `is_complete`, and otherwise evenly spaced bands of it.
+    `beyond[i, j]` says whether that result is one of those beyond the range.
     """
 
     key: str
@@ -39,6 +40,7 @@ class TensorView:
     values: Mapping[str, np.ndarray]
     statistics: Mapping[str, Statistics]
     out_of_range: int
+    beyond: np.ndarray
     is_complete: bool
 
     def histogram(self, quantity: str, bins: int = 101) -> tuple[np.ndarray, np.ndarray]:
@@ -97,6 +99,7 @@ def view_tensor(
         places = shown_rows[:, None] * width + shown_columns
         values = {name: np.zeros(places.shape, np.float32) for name in QUANTITIES}
         statistics, out_of_range = dict.fromkeys(QUANTITIES, Statistics()), 0
+        shown_beyond = np.zeros(places.shape, bool)
         for (span, tile), own in chosen:
             check_in(cancel)
             boxes = flat_boxes(mosaic.shape, span)
@@ -114,6 +117,7 @@ def view_tensor(
             if largest < inf:
                 exact = abs(before + update)
                 beyond = (exact > largest) & (exact < inf)
+                shown_beyond[inside] = beyond[offsets]
                 out_of_range += sum(int(np.count_nonzero(part.of(beyond))) for part in parts)
     return TensorView(
         key,
@@ -124,6 +128,7 @@ def view_tensor(
         values,
         statistics,
         out_of_range,
+        shown_beyond,
         is_complete=len(chosen) == len(crossed),
     )
 

@@ -21,6 +21,7 @@ from PySide6.QtWidgets import QAbstractScrollArea, QFrame, QToolTip
 from ..state.diagram import MARGIN, Figure, cluster_height, lay_out
 from ..state.session import Session
 from ..state.slices import Focus, SliceMap
+from ..state.wording import plain_tip
 from ..theme import colours, translucent
 from .drawing import draw_figure, ribbon_path
 
@@ -127,7 +128,9 @@ class DiagramView(QAbstractScrollArea):
 
     def viewportEvent(self, event: QEvent) -> bool:
         if isinstance(event, QHelpEvent):
-            QToolTip.showText(event.globalPos(), self._under(QPointF(event.pos()))[1], self)
+            QToolTip.showText(
+                event.globalPos(), plain_tip(self._under(QPointF(event.pos()))[1]), self
+            )
             return True
         if event.type() == QEvent.Type.Leave:
             self._session.point_at(Focus())

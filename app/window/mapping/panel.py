@@ -17,6 +17,7 @@ from ..state.outputs import starting_programs
 from ..state.session import Topic
 from ..state.slices import Focus
 from ..state.status import program_messages
+from ..state.wording import plain_tip
 from ..widgets.messages import MessageList
 from ..widgets.parts import (
     STRETCH,
@@ -100,7 +101,10 @@ class MappingPanel(QWidget):
         self.reverse.setChecked(program.reverse)
         self.like.setChecked(program.like is not None)
         self.like.setToolTip(
-            f"The output must have the keys and shapes of {program.like.name}. Click to lift that."
+            plain_tip(
+                f"The output must have the keys and shapes of {program.like.name}. "
+                "Click to lift that."
+            )
             if program.like
             else "Choose a model whose keys and shapes the output must have"
         )

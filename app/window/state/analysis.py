@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ....core.errors import RefusalError
@@ -12,6 +11,7 @@ from ....core.plan.recipe import LoraEntry, Recipe
 from .inputs import Inputs, OpenLora
 from .requests import Request, Requests
 from .topics import Announce, Topic
+from .uses import Use, path_of, uses_of
 
 if TYPE_CHECKING:
     from ....core.analysis import Section, Spectrum, Survey
@@ -31,14 +31,14 @@ class Difference:
 
 
 class Analysis:
-    """`survey` is of the LoRAs at `paths`, and `share` of it is measured."""
+    """`survey` is of the LoRAs at `uses`, and `share` of it is measured."""
 
     def __init__(self, requests: Requests, announce: Announce, is_busy: Callable[[], bool]) -> None:
         self._requests, self._announce, self._is_busy = requests, announce, is_busy
         self._inputs = Inputs()
-        self._wanted: tuple[Path, ...] = ()
+        self._wanted: tuple[Use, ...] = ()
         self.survey: Survey | None = None
-        self.paths: tuple[Path, ...] = ()
+        self.uses: tuple[Use, ...] = ()
         self.share = 0.0
         self.refusal: RefusalError | None = None
         self.spectra: dict[OpenLora, Spectrum | None] = {}
@@ -46,15 +46,15 @@ class Analysis:
 
     def follow(self, inputs: Inputs) -> None:
         """Measure again if the files or their order have changed."""
-        paths = tuple(inputs.loras)
-        if (inputs, paths) == (self._inputs, self._wanted):
+        uses = tuple(inputs.loras)
+        if (inputs, uses) == (self._inputs, self._wanted):
             return
-        if inputs.target is not self._inputs.target or not paths:
+        if inputs.target is not self._inputs.target or not uses:
             self._show(None, (), 0.0)
-        self._inputs, self._wanted, self.refusal = inputs, paths, None
+        self._inputs, self._wanted, self.refusal = inputs, uses, None
         self.spectra = {k: v for k, v in self.spectra.items() if k in inputs.loras.values()}
         self._requests.cancel("survey")
-        if not ((model := inputs.target) and paths):
+        if not ((model := inputs.target) and uses):
             return
         matches = [
             each.match if isinstance(each, OpenLora) else None for each in inputs.loras.values()
@@ -64,7 +64,7 @@ class Analysis:
             from ....core.analysis import Survey
 
             def advance(share: float) -> None:
-                request.reply(self._show, survey, paths, share)
+                request.reply(self._show, survey, uses, share)
                 # A job has the disk to itself.
                 while self._is_busy() and not request.superseded.wait(_YIELD_SECONDS):
                     pass
@@ -72,14 +72,14 @@ class Analysis:
             survey = Survey(model, matches)
             advance(0.0)
             survey.measure(advance, request.superseded)
-            request.reply(self._show, survey, paths, 1.0)
+            request.reply(self._show, survey, uses, 1.0)
 
         self._requests.submit("survey", work, self._failed)
 
     def entries(self, recipe: Recipe) -> list[LoraEntry]:
         """In the survey's order, which lags an edit of the stack for a moment."""
-        own = {entry.path: entry for entry in recipe.loras}
-        return [own.get(path) or LoraEntry(path, enabled=False) for path in self.paths]
+        own = uses_of(recipe)
+        return [own.get(use) or LoraEntry(path_of(use), enabled=False) for use in self.uses]
 
     def settle(self, recipe: Recipe) -> None:
         """Make exact the figures that strengths alone cannot give, as when DoRA follows a LoRA."""
@@ -122,8 +122,8 @@ class Analysis:
 
         self._requests.submit("difference", work, self._failed)
 
-    def _show(self, survey: Survey | None, paths: tuple[Path, ...], share: float) -> None:
-        self.survey, self.paths, self.share = survey, paths, share
+    def _show(self, survey: Survey | None, uses: tuple[Use, ...], share: float) -> None:
+        self.survey, self.uses, self.share = survey, uses, share
         self._announce(Topic.SURVEY)
 
     def _set_spectrum(self, lora: OpenLora, spectrum: Spectrum | None) -> None:

@@ -11,6 +11,7 @@ from ....core.errors import RefusalError
 from ....core.plan.recipe import Recipe
 from ....core.storage import open_checkpoint
 from .outputs import free_path, split_name, suggest_output
+from .uses import Use, path_of, with_changes
 from .wording import parse_strength
 
 MOST_JOBS = 100
@@ -26,19 +27,18 @@ def parse_strengths(text: str) -> list[float]:
 
 
 def sweep(
-    recipe: Recipe, lora: Path, strengths: Sequence[float], taken: Collection[Path]
+    recipe: Recipe, lora: Use, strengths: Sequence[float], taken: Collection[Path]
 ) -> list[Recipe]:
     """Each output is named for its strength."""
     assert recipe.output
     (stem, suffix), used, recipes = split_name(recipe.output), set(taken), []
     for strength in strengths:
-        output = free_path(recipe.output.parent, f"{stem}-{lora.stem}-{strength:g}", suffix, used)
-        used.add(output)
-        loras = (
-            replace(entry, strength=strength, enabled=True) if entry.path == lora else entry
-            for entry in recipe.loras
+        output = free_path(
+            recipe.output.parent, f"{stem}-{path_of(lora).stem}-{strength:g}", suffix, used
         )
-        recipes.append(replace(recipe, loras=tuple(loras), output=output))
+        used.add(output)
+        loras = with_changes(recipe, lora, strength=strength, enabled=True)
+        recipes.append(replace(recipe, loras=loras, output=output))
     return recipes
 
 

@@ -22,6 +22,7 @@ from ....core.plan.recipe import AoaSource, Recipe
 from ....core.recipes import Baked, baked_in
 from ....core.storage import Checkpoint, InputFile, open_checkpoint
 from .keys import KeyIndex
+from .uses import Use, uses_of
 
 PROGRAM_SUFFIX = ".aoa"
 
@@ -57,7 +58,7 @@ class Inputs:
     """`target` is the model with its components edited, which is what the LoRAs must fit."""
 
     model: OpenModel | None = None
-    loras: Mapping[Path, OpenLora | RefusalError] = field(default_factory=dict)
+    loras: Mapping[Use, OpenLora | RefusalError] = field(default_factory=dict)
     target: Model | None = None
 
 
@@ -88,7 +89,8 @@ class Files:
         if isinstance(model, OpenLora):
             raise RefusalError("this is a LoRA, not a model", file=recipe.model)
         target = model and self._target(model.model, recipe.components)
-        return Inputs(model, {e.path: self._lora(e.path, target) for e in recipe.loras}, target)
+        loras = {use: self._lora(entry.path, target) for use, entry in uses_of(recipe).items()}
+        return Inputs(model, loras, target)
 
     def _target(self, model: Model, edits: Components) -> Model:
         """Edits that cannot be made are left out here, and the plan refuses them."""

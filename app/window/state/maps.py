@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import combinations
 from math import floor, isfinite, log10
-from pathlib import Path
 
 import numpy as np
 
@@ -15,6 +14,7 @@ from ....core.errors import RefusalError
 from ....core.plan.recipe import Recipe
 from ....core.units import counted
 from .analysis import Analysis, Difference, at_unit_strength
+from .uses import Use, title_of
 from .wording import joined, percent_text, refusal_message
 
 _STEPS = (1, 1.5, 2, 3, 4, 5, 6, 8, 10)
@@ -48,17 +48,19 @@ class PairMap:
     cosines: np.ndarray | None = None
 
 
-def impact_map(analysis: Analysis, recipe: Recipe, only: Path | None = None) -> ImpactMap:
+def impact_map(analysis: Analysis, recipe: Recipe, only: Use | None = None) -> ImpactMap:
     survey, entries = analysis.survey, analysis.entries(recipe)
     if not recipe.loras:
-        return ImpactMap("Add a LoRA to see where it changes the model.")
+        unmerged = " A merge is not drawn here: compare its output with the model to see it."
+        text = "Add a LoRA to see where it changes the model." + unmerged * bool(recipe.merge)
+        return ImpactMap(text)
     if analysis.refusal:
         return ImpactMap(refusal_message(analysis.refusal).text)
     if survey is None:
         return ImpactMap("Reading…")
     if not survey.keys:
         return ImpactMap("No LoRA in the stack fits this model.")
-    position = analysis.paths.index(only) if only in analysis.paths else None
+    position = analysis.uses.index(only) if only in analysis.uses else None
     try:
         impact = survey.impact(entries, position)
     except RefusalError as refusal:
@@ -66,6 +68,7 @@ def impact_map(analysis: Analysis, recipe: Recipe, only: Path | None = None) -> 
     # The scale is that of strength 1, so that a weaker mix looks weaker.
     unit = survey.impact(list(map(at_unit_strength, entries)), position)
     text = joined(
+        "LoRAs only, without the merge" * bool(recipe.merge),
         f"Changes these weights by {percent_text(impact.overall)}" * isfinite(impact.overall),
         f"measuring, {analysis.share:.0%}" * (analysis.share < 1),
         "approximate" * (is_approximate := bool(impact.approximate.any())),
@@ -109,7 +112,7 @@ def pair_map(analysis: Analysis, recipe: Recipe) -> PairMap:
     except RefusalError as refusal:
         return PairMap(refusal_message(refusal).text)
     cosines = np.array([[overlap.cosines[i, j], *overlap.by_block[:, i, j]] for i, j in pairs])
-    names = [(entries[i].path.stem, entries[j].path.stem) for i, j in pairs]
+    names = [(title_of(analysis.uses[i]), title_of(analysis.uses[j])) for i, j in pairs]
     closest = int(abs(np.nan_to_num(cosines[:, 0])).argmax())
     cosine, (first, second) = cosines[closest, 0], names[closest]
     text = "These LoRAs are unrelated: none repeats or cancels another."

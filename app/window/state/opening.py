@@ -132,11 +132,10 @@ class Opener:
             request.reply(session.notify, Message("muted", f"{text}.", actions=(queue,)))
 
         def place(opened: Reopened) -> None:
-            loras, notices = _once_each(opened.recipe.loras)
-            session.commit(replace(opened.recipe, loras=loras))
+            session.commit(opened.recipe)
             is_file = path.suffix.lower() == ".toml" and not is_recovered
             session.document.opened(path if is_file else None, is_saved=not is_recovered)
-            session.notify(*notices, *self._input_problems(opened))
+            session.notify(*self._input_problems(opened))
 
         session.requests.submit("reopen", work, session.complain)
 
@@ -190,7 +189,7 @@ class Opener:
 
     def _place_mix(self, mixes: Sequence[Resolved], chosen: int) -> None:
         session, mix = self._session, mixes[chosen]
-        loras, notices = _once_each(mix.loras)
+        loras, notices = mix.loras, list[Message]()
         session.edit(loras=loras, model=mix.model or session.recipe.model)
         if len(mixes) > 1:
             others = tuple(
@@ -224,24 +223,8 @@ class Opener:
         if problem.lora is None:
             session.edit(model=path)
         else:
-            others = (entry for entry in session.recipe.loras if entry.path != path)
-            session.edit(loras=(*others, problem.entry_for(path)))
+            session.edit(loras=(*session.recipe.loras, problem.entry_for(path)))
         session.notify(*self._unfound([each for each in problems if each is not problem]))
-
-
-def _once_each(loras: Sequence[LoraEntry]) -> tuple[tuple[LoraEntry, ...], list[Message]]:
-    """A file has one card."""
-    first: dict[Path, LoraEntry] = {}
-    repeats = [entry for entry in loras if first.setdefault(entry.path, entry) is not entry]
-    notices = [
-        Message(
-            "warning",
-            f"{entry.path.stem} is listed again, at {strength_text(entry.strength)}. "
-            "Only its first use is in the stack.",
-        )
-        for entry in repeats
-    ]
-    return tuple(first.values()), notices
 
 
 def _listed(names: Sequence[str]) -> str:

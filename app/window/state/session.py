@@ -30,6 +30,7 @@ from .shelf import Shelf
 from .slices import Focus
 from .topics import Announce, Topic
 from .undo import History
+from .uses import Use, uses_of, with_changes
 from .wording import Action, Message, parse_path, refusal_message
 
 if TYPE_CHECKING:
@@ -104,18 +105,21 @@ class Session:
         if (recipe := replace(self.recipe, **changes)) != self.recipe:
             self.commit(recipe)
 
-    def edit_lora(self, path: Path, **changes: Any) -> None:
-        loras = (replace(e, **changes) if e.path == path else e for e in self.recipe.loras)
-        self.edit(loras=tuple(loras))
+    def edit_lora(self, use: Use, **changes: Any) -> None:
+        self.edit(loras=with_changes(self.recipe, use, **changes))
 
-    def remove_lora(self, path: Path) -> None:
-        self.edit(loras=tuple(entry for entry in self.recipe.loras if entry.path != path))
+    def remove_lora(self, use: Use) -> None:
+        self.edit(loras=tuple(e for each, e in uses_of(self.recipe).items() if each != use))
 
-    def move_lora(self, path: Path, position: int) -> None:
-        loras = [entry for entry in self.recipe.loras if entry.path != path]
-        position = max(0, position)
-        loras[position:position] = (entry for entry in self.recipe.loras if entry.path == path)
+    def move_lora(self, use: Use, position: int) -> Use:
+        """What it goes by afterwards, which changes as it passes another use of its file."""
+        others = uses_of(self.recipe)
+        if (entry := others.pop(use, None)) is None:
+            return use
+        loras, position = list(others.values()), max(0, min(position, len(others)))
+        loras.insert(position, entry)
         self.edit(loras=tuple(loras))
+        return list(uses_of(self.recipe))[position]
 
     def edit_program(self, **changes: Any) -> None:
         program = replace(self.recipe.aoa or AoaSource(""), **changes)

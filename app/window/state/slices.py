@@ -81,7 +81,7 @@ class SliceMap:
 
     def stack_position(self, patch: Patch) -> int:
         """Among all of the recipe's LoRAs, on or off."""
-        return self.plan.recipe.loras.index(self.plan.stack[patch.lora][0])
+        return [n for n, entry in enumerate(self.plan.recipe.loras) if entry.enabled][patch.lora]
 
     def around_sources(self, keys: Iterable[str], origin: object) -> Focus:
         sources = frozenset(keys)

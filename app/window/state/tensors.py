@@ -71,4 +71,5 @@ def tensor_faults(view: TensorView, quantity: str) -> list[Message]:
         f"beyond the range of {view.stored_as}": view.out_of_range,
     }
     faults = [f"{counted(count, 'value')} {fault}" for fault, count in counts.items() if count]
-    return [Message("error", ", ".join(faults))] if faults else []
+    marked = "They are white in the picture, or black in the light theme."
+    return [Message("error", ", ".join(faults), marked)] if faults else []

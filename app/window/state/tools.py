@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from ....core.errors import RefusalError
+from ....core.families.catalog import all_families
 from ....core.plan.recipe import LAYOUTS, Recipe
 from ....core.plan.tool_jobs import (
     DIALECTS,
@@ -19,10 +21,12 @@ from ....core.plan.tool_jobs import (
     Resize,
 )
 from ....core.storage import open_checkpoint
+from ....core.storage.staging import OutputExistsError
 from ....core.units import counted, format_size
 from .batches import over_models, parse_strengths, sweep
 from .jobs import Work
 from .outputs import free_path, split_name
+from .uses import title_of, uses_of
 from .wording import Message, joined, parse_strength
 
 Values = Mapping[str, Any]
@@ -53,8 +57,11 @@ class Tool:
 
 
 class Rehearsal(NamedTuple):
+    """`replaces` says that the job would write over an earlier output."""
+
     message: Message
     jobs: Sequence[Work] = ()
+    replaces: bool = False
 
 
 def rehearse(tool: Tool, values: Values, recipe: Recipe, taken: Taken) -> Rehearsal:
@@ -79,7 +86,12 @@ def rehearse(tool: Tool, values: Values, recipe: Recipe, taken: Taken) -> Rehear
 
     if first.output in taken:
         raise RefusalError("a queued job already writes this", file=first.output)
-    report = run_tool(first, dry_run=True)
+    try:
+        report = run_tool(first, dry_run=True)
+    except OutputExistsError:
+        run_tool(forced := replace(first, force=True), dry_run=True)
+        message = Message("warning", "The output already exists.", str(first.output))
+        return Rehearsal(message, [forced], replaces=True)
     assert isinstance(report, ToolReport) and first.output
     text = joined(
         f"Writes at most {format_size(report.size)}",
@@ -95,7 +107,16 @@ def _choice(name: str, label: str, options: Sequence[str], unset: str | None = N
 
 
 def _file(name: str, label: str, path: Path | None = None, hint: str = "") -> Field:
-    return Field(name, label, "file", path, hint or "Drop, type or choose a file", needed=not hint)
+    return Field(
+        name, label, "file", path, hint or "Drop, type or choose a file or folder", needed=not hint
+    )
+
+
+def _family() -> Field:
+    names = []
+    with suppress(RefusalError):  # the form's check names the family file at fault
+        names = sorted(family.name for family in all_families())
+    return _choice("family", "Family", names, "Automatic")
 
 
 def _size_fields(rank: str, hint: str) -> list[Field]:
@@ -160,7 +181,7 @@ def _combine(values: Values, recipe: Recipe, taken: Taken) -> list[Work]:
     if not (loras := tuple(entry for entry in recipe.loras if entry.enabled)):
         raise RefusalError("the stack is empty", remedy="Drop LoRAs on the window first.")
     written = _written(values, recipe, taken, loras[0].path, "mix")
-    own = _picked(values, "to", "layout")
+    own = _picked(values, "family", "to", "layout")
     return [Combine(loras=loras, model=recipe.model, **own, **_goal(values), **written)]
 
 
@@ -173,7 +194,10 @@ def _resize(values: Values, recipe: Recipe, taken: Taken) -> list[Work]:
 
 def _convert(values: Values, recipe: Recipe, taken: Taken) -> list[Work]:
     written = _written(values, recipe, taken, values["lora"], values["to"])
-    return [ConvertLora(**_picked(values, "lora", "to", "layout", "model"), **written)]
+    own = _picked(
+        values, "lora", "to", "layout", "model", "family", "skip_absent", "skip_unmatched"
+    )
+    return [ConvertLora(**own, **written)]
 
 
 def _sweep(values: Values, recipe: Recipe, taken: Taken) -> Sequence[Work]:
@@ -211,7 +235,12 @@ COMBINE = Tool(
     "Export stack as LoRA",
     "Makes one LoRA of the stack, with its strengths and block weights.",
     "Export",
-    lambda _: [*_size_fields("", "Optional: left empty, nothing is lost"), *_NAMING, *_WRITING],
+    lambda _: [
+        *_size_fields("", "Optional: left empty, nothing is lost"),
+        _family(),
+        *_NAMING,
+        *_WRITING,
+    ],
     _combine,
 )
 RESIZE = Tool(
@@ -228,6 +257,9 @@ CONVERT = Tool(
     lambda recipe: [
         _file("lora", "LoRA", _first_lora(recipe)),
         _file("model", "Its model", recipe.model, "Optional for the known families"),
+        _family(),
+        Field("skip_absent", "", "tick", False, "Leave it out: a component that the model lacks"),
+        Field("skip_unmatched", "", "tick", False, "Leave these out: layers that have no place"),
         _choice("to", "Naming", DIALECTS),
         _NAMING[1],
         *_WRITING,
@@ -252,7 +284,7 @@ SWEEP = Tool(
             "choice",
             _first_lora(recipe),
             "",
-            [(e.path, e.path.stem) for e in recipe.loras],
+            [(use, title_of(use)) for use in uses_of(recipe)],
         ),
         Field("strengths", "Strengths", "text", "0.6, 0.8, 1.0", needed=True),
     ],

@@ -8,6 +8,7 @@ from time import monotonic
 from typing import Any
 
 from ....core.plan.recipe import Recipe
+from .uses import uses_of
 
 _MOST_STEPS = 500
 _PAUSE_SECONDS = 1.0
@@ -15,7 +16,7 @@ _GRADUAL = {"strength", "component_strengths", "block_weights", "order"}
 _GRADUAL |= {"aoa", "output", "seed", "merge"}
 
 Gesture = frozenset[tuple[object, str]]
-"""The fields that an edit changes, each with its LoRA's path if it has one."""
+"""The fields that an edit changes, each with its LoRA if it has one."""
 
 
 class History:
@@ -50,10 +51,10 @@ class History:
 
 def _gesture(before: Recipe, after: Recipe) -> Gesture:
     names = _differing(before, after)
-    old, new = ({entry.path: entry for entry in each.loras} for each in (before, after))
+    old, new = uses_of(before), uses_of(after)
     if names != ["loras"] or old.keys() != new.keys():
         return frozenset((None, name) for name in names)
-    edits = frozenset((path, name) for path in old for name in _differing(old[path], new[path]))
+    edits = frozenset((use, name) for use in old for name in _differing(old[use], new[use]))
     return edits or frozenset({(None, "order")})
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import html
 import os
 import re
 from collections.abc import Callable
@@ -22,6 +23,7 @@ _CONTROLS = {
     "differences": "Keep norms and biases",
     "dtype": "Type",
     "embeddings": "Keep token tables",
+    "family": "Family",
     "max-shard-size": "Largest shard",
     "memory": "Memory budget",
     "model": "Its model",
@@ -35,7 +37,6 @@ _CONTROLS = {
 }
 _REWORDED = {
     ", or use --force to replace it": "",
-    "Choose one with --family, or name": "Name",
     "`tensorweld lora merge --rank`": "“Export stack as LoRA”",
     "Add it with --lora, or combine LoRAs with `tensorweld lora merge`": "Drop it on the stack",
 }
@@ -83,6 +84,11 @@ def refusal_message(refusal: RefusalError, *actions: Action, named: bool = True)
     else:
         text = sentence(refusal.problem)
     return Message("error", text, in_window_terms(refusal.remedy), actions)
+
+
+def plain_tip(text: str) -> str:
+    """Qt reads a tooltip as HTML if it looks like HTML, and has no switch to stop that."""
+    return f"<p style='white-space:pre-wrap'>{html.escape(text)}</p>" if {*"<&"} & {*text} else text
 
 
 def shape_text(shape: Shape) -> str:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from pathlib import Path
 
 from PySide6.QtWidgets import QFormLayout, QInputDialog
 
@@ -18,6 +17,7 @@ from ....core.plan.blocks import Blocks, blocks_of
 from ....core.plan.recipe import LoraEntry
 from ..link import Link
 from ..state.session import Topic
+from ..state.uses import Use, title_of, uses_of
 from ..state.wording import refusal_message
 from ..theme import colours
 from .controls import Choice, NumberBox, line_edit
@@ -49,7 +49,7 @@ _BAND_TITLES = {
 class BlocksPanel(Page):
     def __init__(self, link: Link) -> None:
         super().__init__(link)
-        self._path: Path | None = None
+        self._chosen: Use | None = None
         self._listed: Blocks | None = None
         self.boxes: dict[str, NumberBox] = {}
         self.lora = Choice("LoRA to weight")
@@ -84,15 +84,19 @@ class BlocksPanel(Page):
         self.text.textEdited.connect(self._typed)
         self.watch(self.retint, Topic.RECIPE, Topic.INPUTS)
 
-    def show_lora(self, path: Path) -> None:
-        self._path = path
+    def show_lora(self, use: Use) -> None:
+        self._chosen = use
         self.text.setModified(False)
         self.retint()
 
     @property
+    def _use(self) -> Use:
+        uses = uses_of(self.session.recipe)
+        return self._chosen if self._chosen and self._chosen in uses else next(iter(uses))
+
+    @property
     def _entry(self) -> LoraEntry:
-        loras = self.session.recipe.loras
-        return next((entry for entry in loras if entry.path == self._path), loras[0])
+        return uses_of(self.session.recipe)[self._use]
 
     @property
     def _blocks(self) -> Blocks:
@@ -109,18 +113,18 @@ class BlocksPanel(Page):
         return self._entry.block_weights
 
     def retint(self) -> None:
-        loras = self.session.recipe.loras
+        loras = list(uses_of(self.session.recipe))
         is_ready = bool(loras and self.session.inputs.model)
         self._body.setVisible(is_ready)
         self.hint.show_text("" if is_ready else "Add a LoRA to choose the blocks that it acts on.")
         if not is_ready:
             return
         entry, blocks, weights = self._entry, self._blocks, self._weights
-        self.lora.offer(((each.path, each.path.stem) for each in loras), entry.path)
+        self.lora.offer(((use, title_of(use)) for use in loras), self._use)
         if blocks is not self._listed:
             self._list_boxes(blocks)
         curve = blocks.curve(weights)
-        colour = colours().lora(loras.index(entry))
+        colour = colours().lora(loras.index(self._use))
         self.equaliser.show_curve({name: curve[name] for name in blocks.names}, colour)
         values = curve | dict(blocks.layer_rules(weights))
         for selector, box in self.boxes.items():
@@ -148,7 +152,7 @@ class BlocksPanel(Page):
         tab_through(self.text, [self._side])
 
     def _set(self, weights: BlockWeights) -> None:
-        self.session.edit_lora(self._entry.path, block_weights=weights)
+        self.session.edit_lora(self._use, block_weights=weights)
 
     def _draw(self, changes: Mapping[str, float]) -> None:
         self._set(self._blocks.with_curve(self._weights, changes))

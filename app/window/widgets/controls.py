@@ -130,9 +130,13 @@ class FileBox(QWidget):
         super().__init__()
         self._is_output = is_output
         self.edit = line_edit(name, placeholder)
-        browse = button("", self._browse, "quiet", "folder-open", f"Choose: {name}")
-        browse.setAutoDefault(False)
-        self.setLayout(row(self.edit, browse, spacing=4))
+        browse = button("", self._browse, "quiet", "file-plus", f"Choose a file: {name}")
+        tip = f"Choose a folder: {name}"
+        self.folder = button("", self._browse_folders, "quiet", "folder-open", tip)
+        for each in (browse, self.folder):
+            each.setAutoDefault(False)
+        self.setLayout(row(self.edit, browse, self.folder, spacing=4))
+        self.folder.setVisible(not is_output)
         self.setAcceptDrops(True)
         self.edit.textEdited.connect(self._typed)
         self.edit.editingFinished.connect(lambda: self.chosen.emit(self._path()))
@@ -157,6 +161,11 @@ class FileBox(QWidget):
         ask = QFileDialog.getSaveFileName if self._is_output else QFileDialog.getOpenFileName
         option = QFileDialog.Option.DontConfirmOverwrite
         if name := ask(self, self.edit.accessibleName(), self.edit.text(), options=option)[0]:
+            self._take(Path(name))
+
+    def _browse_folders(self) -> None:
+        title = self.edit.accessibleName()
+        if name := QFileDialog.getExistingDirectory(self, title, self.edit.text()):
             self._take(Path(name))
 
     def dragEnterEvent(self, event: QDragEnterEvent) -> None:

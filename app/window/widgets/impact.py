@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 from math import isnan
-from pathlib import Path
 
 import numpy as np
 from PySide6.QtWidgets import QWidget
@@ -16,6 +15,7 @@ from ..state.analysis import Difference
 from ..state.maps import ImpactMap, difference_map, impact_map
 from ..state.session import Topic
 from ..state.slices import Focus
+from ..state.uses import Use, title_of, uses_of
 from ..state.wording import joined, percent_text
 from .controls import Choice
 from .heat import Cell, HeatGrid, Legend
@@ -28,7 +28,7 @@ _MOST_MARKED = 200
 class ImpactPanel(Page):
     def __init__(self, link: Link) -> None:
         super().__init__(link)
-        self._subject: Path | Difference | None = None
+        self._subject: Use | Difference | None = None
         self._difference: Difference | None = None
         self._sections: Sequence[Section] = ()
         self._pointed: int | None = None
@@ -47,7 +47,7 @@ class ImpactPanel(Page):
         self.watch(self._mark, Topic.SELECTION)
         self.watch(self._settle, Topic.PREVIEW, Topic.SURVEY)
 
-    def _choose(self, subject: Path | Difference | None) -> None:
+    def _choose(self, subject: Use | Difference | None) -> None:
         self._subject = subject
         self._refresh()
 
@@ -58,7 +58,7 @@ class ImpactPanel(Page):
     def _refresh(self) -> None:
         analysis, recipe = self.session.analysis, self.session.recipe
         subjects: dict[object, str] = {None: "Whole stack"}
-        subjects |= {entry.path: entry.path.stem for entry in recipe.loras}
+        subjects |= {use: title_of(use) for use in uses_of(recipe)}
         if difference := analysis.difference:
             subjects[difference] = "Comparison"
         if difference is not self._difference:

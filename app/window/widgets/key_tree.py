@@ -34,7 +34,7 @@ from ..state.keys import Node
 from ..state.outputs import toggled_wide
 from ..state.session import Session, Topic
 from ..state.slices import Focus
-from ..state.wording import joined
+from ..state.wording import joined, plain_tip
 from ..theme import colours, icon
 from .controls import SearchBox
 from .parts import Label, button, column, row, styled
@@ -112,9 +112,10 @@ class KeyModel(QAbstractItemModel):
         return list(_COLUMNS)[section] if role == DISPLAY else None
 
     def data(self, index: Index, role: int = DISPLAY) -> Any:
-        if role == TOOLTIP and index.column() == 0:
-            return self.node(index).path.rstrip(".")
-        return self.row_of(index).cells[index.column()] if role in (DISPLAY, TOOLTIP) else None
+        if role == TOOLTIP:
+            key = self.node(index).path.rstrip(".")
+            return plain_tip(self.data(index) if index.column() else key)
+        return self.row_of(index).cells[index.column()] if role == DISPLAY else None
 
 
 class _Cells(QStyledItemDelegate):
@@ -248,7 +249,7 @@ class KeyTree(QFrame):
         if model:
             self.view.keys.rows = KeyRows(session.recipe, session.inputs, session.preview.slices)
             self.title.setText(model.checkpoint.name)
-            self.title.setToolTip(str(model.checkpoint.path))
+            self.title.setToolTip(plain_tip(str(model.checkpoint.path)))
         if model is not self._shown:
             self._shown = model
             self._list_keys()
@@ -271,7 +272,7 @@ class KeyTree(QFrame):
         self.keep_wide.setEnabled(bool(self._session.selection.sources))
         self.clear_wide.setVisible(bool(patterns))
         self.clear_wide.setText(f"Clear {len(patterns):,} kept wide")
-        self.clear_wide.setToolTip("\n".join(patterns[:20]))
+        self.clear_wide.setToolTip(plain_tip("\n".join(patterns[:20])))
 
     def _toggle_wide(self) -> None:
         session, nodes = self._session, self.view.selected_nodes

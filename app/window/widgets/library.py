@@ -32,6 +32,7 @@ from ....core.library import Item, fits, search
 from ..link import Link
 from ..state.session import Session, Topic
 from ..state.shelf import item_facts, item_tip
+from ..state.wording import plain_tip
 from ..theme import colours, icon, small_font
 from .controls import SearchBox
 from .messages import MessageList
@@ -61,7 +62,7 @@ class _Items(QAbstractListModel):
     def data(self, index: Index, role: int = DISPLAY) -> Any:
         item = self.items[index.row()]
         if role == TOOLTIP:
-            return item_tip(item, self._view.fit_of(item))
+            return plain_tip(item_tip(item, self._view.fit_of(item)))
         return item.name if role == DISPLAY else None
 
     def mimeData(self, indexes: Sequence[QModelIndex]) -> QMimeData:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from pathlib import Path
-
 from PySide6.QtCore import Qt, QTimer, Signal
 from PySide6.QtGui import QKeySequence, QMouseEvent, QShortcut
 from PySide6.QtWidgets import QFormLayout, QFrame
@@ -12,6 +10,8 @@ from ....core.plan.recipe import LoraEntry
 from ..link import Link
 from ..state.cards import TEXT, LoraCard, describe_lora
 from ..state.session import Session, Topic
+from ..state.uses import Use, path_of, title_of, uses_of
+from ..state.wording import plain_tip
 from ..theme import colours
 from .controls import Strength, Switch
 from .messages import MessageList
@@ -34,15 +34,15 @@ class Card(QFrame):
 
     blocks_requested = Signal(object)
 
-    def __init__(self, session: Session, path: Path) -> None:
+    def __init__(self, session: Session, use: Use) -> None:
         super().__init__()
         styled(self, role="card")
-        self._session, self._path = session, path
+        self._session, self._use, self._held = session, use, use
         self._facts_shown: tuple[tuple[str, str], ...] = ()
         self.switch = Switch("Use this LoRA")
         self.title = Label(role="title")
-        self.title.setToolTip(str(path))
-        self.remove = button("", lambda: session.remove_lora(path), "link", "x", "Remove")
+        self.title.setToolTip(plain_tip(str(path_of(use))))
+        self.remove = button("", lambda: session.remove_lora(use), "link", "x", "Remove")
         self.strength = Strength("Strength")
         self.text_strength = Strength("Text encoder strength")
         self.follow = button("Use the main strength", lambda: self._set_text(None), "link")
@@ -53,7 +53,7 @@ class Card(QFrame):
         self.triggers.setTextInteractionFlags(Qt.TextInteractionFlag.TextSelectableByMouse)
         self.more = button("Details", self._toggle_facts, "link")
         tip = "Choose the blocks and layers that this LoRA acts on"
-        self.blocks = button("Blocks", lambda: self.blocks_requested.emit(path), "link", tip=tip)
+        self.blocks = button("Blocks", lambda: self.blocks_requested.emit(use), "link", tip=tip)
         self.title.setCursor(Qt.CursorShape.OpenHandCursor)
         for keys, step in (("Alt+Up", -1), ("Alt+Down", 1)):
             shortcut = QShortcut(QKeySequence(keys), self, lambda step=step: self._move(step))
@@ -86,8 +86,8 @@ class Card(QFrame):
         self.switch.colour = colour
         self.switch.setChecked(entry.enabled)
         self.switch.update()
-        self.title.setText(card.title)
-        self.setAccessibleName(card.title)
+        self.title.setText(title := title_of(self._use, card.title))
+        self.setAccessibleName(title)
         self.blocks.setVisible(bool(card.facts and self._session.inputs.model))
         self.blocks.setText("Blocks: custom" if entry.block_weights else "Blocks")
         styled(self.title, tone="" if entry.enabled else "muted")
@@ -108,6 +108,7 @@ class Card(QFrame):
                 self._form.addRow(Label(label, "small"), Paragraph(text, "small", "plain"))
 
     def mousePressEvent(self, event: QMouseEvent) -> None:
+        self._held = self._use
         styled(self, active=event.button() == Qt.MouseButton.LeftButton)
 
     def mouseReleaseEvent(self, event: QMouseEvent) -> None:
@@ -116,24 +117,25 @@ class Card(QFrame):
     def mouseMoveEvent(self, event: QMouseEvent) -> None:
         if self.property("active") and (stack := self.parentWidget()):
             y = stack.mapFromGlobal(event.globalPosition()).y()
-            others = (c for c in stack.findChildren(Card) if c is not self and c.isVisible())
-            self._session.move_lora(self._path, sum(c.geometry().center().y() < y for c in others))
+            others = (c for c in stack.findChildren(Card) if c._use != self._held and c.isVisible())
+            position = sum(c.geometry().center().y() < y for c in others)
+            self._held = self._session.move_lora(self._held, position)
 
     def _move(self, step: int) -> None:
-        paths = [entry.path for entry in self._session.recipe.loras]
-        self._session.move_lora(self._path, paths.index(self._path) + step)
+        uses = list(uses_of(self._session.recipe))
+        self._session.move_lora(self._use, uses.index(self._use) + step)
 
     def _toggle_facts(self) -> None:
         self.facts.setVisible(self.facts.isHidden())
         self.more.setText("Details" if self.facts.isHidden() else "Hide details")
 
     def _set_text(self, value: float | None) -> None:
-        entry = next(each for each in self._session.recipe.loras if each.path == self._path)
+        entry = uses_of(self._session.recipe)[self._use]
         strengths = {**entry.component_strengths, TEXT: value}
         self._edit(component_strengths={k: v for k, v in strengths.items() if v is not None})
 
     def _edit(self, **changes: object) -> None:
-        self._session.edit_lora(self._path, **changes)
+        self._session.edit_lora(self._use, **changes)
 
 
 class LoraStack(QFrame):
@@ -145,9 +147,9 @@ class LoraStack(QFrame):
         styled(self, role="panel")
         self.setMinimumWidth(290)
         self._session = link.session
-        self.cards: dict[Path, Card] = {}
-        self._read: set[Path] = set()
-        self._shown: dict[Path, object] = {}
+        self.cards: dict[Use, Card] = {}
+        self._read: set[Use] = set()
+        self._shown: dict[Use, object] = {}
         self._list = column()
         self._count = Label(tone="muted")
         hint = Label("Drop LoRAs here", tone="muted")
@@ -166,29 +168,29 @@ class LoraStack(QFrame):
 
     def _refresh(self) -> None:
         session = self._session
-        entries = {entry.path: entry for entry in session.recipe.loras}
-        for path in self.cards.keys() - entries.keys():
-            gone = self.cards.pop(path)
+        entries = uses_of(session.recipe)
+        for use in self.cards.keys() - entries.keys():
+            gone = self.cards.pop(use)
             self._list.removeWidget(gone)
             gone.hide()
             gone.deleteLater()
         shown, is_reordered = {}, list(entries) != list(self._shown)
-        for position, (path, entry) in enumerate(entries.items()):
-            if path not in self.cards:
-                self.cards[path] = Card(session, path)
-                self.cards[path].blocks_requested.connect(self.blocks_requested)
-            card, lora = self.cards[path], session.inputs.loras.get(path)
+        for position, (use, entry) in enumerate(entries.items()):
+            if use not in self.cards:
+                self.cards[use] = Card(session, use)
+                self.cards[use].blocks_requested.connect(self.blocks_requested)
+            card, lora = self.cards[use], session.inputs.loras.get(use)
             if self._list.indexOf(card) != position:
                 self._list.insertWidget(position, card)
-            shown[path] = entry, lora, (colour := colours().lora(position))
-            if shown[path] != self._shown.get(path):
+            shown[use] = entry, lora, (colour := colours().lora(position))
+            if shown[use] != self._shown.get(use):
                 before = card.messages.messages
                 card.show_card(entry, describe_lora(entry, lora), colour)
                 is_reordered |= card.messages.messages != before
         self._shown = shown
         if is_reordered:
-            tab_through(self._add, (self.cards[path] for path in entries))
-        newest = [path for path in entries if path in session.inputs.loras.keys() - self._read]
+            tab_through(self._add, (self.cards[use] for use in entries))
+        newest = [use for use in entries if use in session.inputs.loras.keys() - self._read]
         self._read = set(session.inputs.loras)
         if newest:
             # A card has its size only once its layout has run.

@@ -16,6 +16,7 @@ from ....core.plan.model_edits import Merge, MergeEntry
 from ..link import Link
 from ..state.model_edits import METHODS, with_method, with_model
 from ..state.session import Topic
+from ..state.wording import plain_tip
 from .controls import Choice, FileBox, NumberBox, Tick, line_edit
 from .lazy import Page
 from .parts import (
@@ -40,7 +41,7 @@ class MergeRow(QFrame):
         styled(self, role="card")
         self._edit = edit
         name = Label(path.name)
-        name.setToolTip(str(path))
+        name.setToolTip(plain_tip(str(path)))
         self.weight = NumberBox(f"Weight of {path.name}", placeholder="auto")
         self.blocks = line_edit(f"Block weights of {path.name}", "Block weights (optional)")
         self.remove = button("", remove, "link", "x", "Remove")
@@ -69,7 +70,7 @@ class MergeRow(QFrame):
             self._edit(blocks=read_weights(text))
         except RefusalError as refusal:
             problem = str(refusal)
-        styled(self.blocks, tone="error" if problem else "").setToolTip(problem)
+        styled(self.blocks, tone="error" if problem else "").setToolTip(plain_tip(problem))
 
 
 class MergePanel(Page):

@@ -9,7 +9,7 @@ from pathlib import Path
 from PySide6.QtCore import Qt
 from PySide6.QtWidgets import QFileDialog, QFrame, QLabel, QWidget
 
-from ..state.wording import Action, Message, Tone
+from ..state.wording import Action, Message, Tone, plain_tip
 from ..theme import colours, icon
 from .parts import STRETCH, Label, Paragraph, button, column, framed, replace_widgets, row, styled
 
@@ -60,11 +60,13 @@ class MessageList(QWidget):
         for example in message.examples:
             # A key has no spaces to wrap at, so it is cut short.
             line = (Paragraph if " " in example else Label)(example, "small", "plain")
-            line.setToolTip(example)
+            line.setToolTip(plain_tip(example))
             body.addWidget(line)
         if message.actions:
             links = [
-                button(action.title, partial(self._take, message, action), "link")
+                button(
+                    action.title.replace("&", "&&"), partial(self._take, message, action), "link"
+                )
                 for action in message.actions
             ]
             body.addLayout(row(*links, STRETCH, spacing=14))

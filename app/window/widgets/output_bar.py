@@ -23,7 +23,7 @@ from ....core.units import format_size
 from ..link import Link
 from ..state.session import Session, Topic
 from ..state.status import Status, describe_status, queue_message
-from ..state.wording import fidelity_text
+from ..state.wording import fidelity_text, plain_tip
 from ..theme import colours
 from .controls import Choice, line_edit
 from .messages import ToneIcon
@@ -192,9 +192,9 @@ class OutputBar(QFrame):
         self._tone.setVisible(message.tone != "muted")
         styled(self.text, tone="muted" if message.tone == "muted" else "plain")
         self.text.setText(message.text.partition("\n")[0])
-        self.text.setToolTip(message.text)
+        self.text.setToolTip(plain_tip(message.text))
         self.detail.setText(message.detail.replace("\n", " "))
-        self.detail.setToolTip(message.detail)
+        self.detail.setToolTip(plain_tip(message.detail))
         self.detail.setVisible(bool(message.detail))
         if message.actions != before.actions:
             buttons = (button(a.title, partial(session.edit, **a.edits)) for a in message.actions)

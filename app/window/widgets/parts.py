@@ -17,6 +17,7 @@ from PySide6.QtWidgets import (
     QLabel,
     QLayout,
     QMenu,
+    QMessageBox,
     QPushButton,
     QScrollArea,
     QSizePolicy,
@@ -212,6 +213,11 @@ def ask_where_to_save(parent: QWidget, title: str, suggestion: Path) -> Path | N
     dialog.setAcceptMode(QFileDialog.AcceptMode.AcceptSave)
     dialog.setDefaultSuffix(suggestion.suffix)
     return Path(dialog.selectedFiles()[0]) if dialog.exec() else None
+
+
+def is_agreed(parent: QWidget, question: str) -> bool:
+    """Qt may read the question as HTML, so it must hold no text from a file."""
+    return QMessageBox.question(parent, "Tensorweld", question) == QMessageBox.StandardButton.Yes
 
 
 def _filled(layout: _Layout, items: Iterable[Item], spacing: int, margins: Margins) -> _Layout:

@@ -17,6 +17,8 @@ from PySide6.QtCore import (
 from PySide6.QtGui import QColor
 from PySide6.QtWidgets import QHeaderView, QTableView
 
+from ..state.wording import plain_tip
+
 Index = QModelIndex | QPersistentModelIndex
 ROOT = QModelIndex()
 ROW_HEIGHT = 24
@@ -46,7 +48,8 @@ class Rows(QAbstractTableModel):
 
     def data(self, index: Index, role: int = DISPLAY) -> Any:
         if role in (DISPLAY, TOOLTIP):
-            return self.cells(index.row())[index.column()]
+            text = self.cells(index.row())[index.column()]
+            return plain_tip(text) if role == TOOLTIP else text
         if role == BACKGROUND and (colour := self._table.shade(index.row())):
             return QColor(colour)
         if role == FOREGROUND and (colour := self._table.ink(index.row(), index.column())):

@@ -54,7 +54,7 @@ class Picture(QWidget):
         self.view, self.values, self._drawn = view, view.values[quantity], part
         pixels = coloured(self.values.astype(np.float64) / top, is_signed=True)
         fault = np.uint32(QColor(colours().fault).rgb())
-        self._pixels = np.where(np.isfinite(self.values), pixels, fault)
+        self._pixels = np.where(np.isfinite(self.values) & ~view.beyond, pixels, fault)
         self.update()
 
     def paintEvent(self, event: QPaintEvent) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from PySide6.QtCore import Qt
@@ -10,11 +11,11 @@ from PySide6.QtWidgets import QDialog, QFormLayout, QWidget
 from ....core.errors import RefusalError
 from ..state.requests import Request
 from ..state.session import Session
-from ..state.tools import RESIZE, Field, Rehearsal, Tool, rehearse
-from ..state.wording import refusal_message
+from ..state.tools import RESIZE, SEVERAL, SWEEP, Field, Rehearsal, Tool, rehearse
+from ..state.wording import Message, refusal_message
 from .controls import Choice, FileBox, Tick, line_edit
 from .messages import MessageList
-from .parts import STRETCH, Label, Paragraph, button, column, row
+from .parts import STRETCH, Label, Paragraph, ask_where_to_save, button, column, is_agreed, row
 
 if TYPE_CHECKING:
     from .resize_curve import ResizeCurve
@@ -52,7 +53,9 @@ class ToolDialog(QDialog):
             button(tool.verb, self._queue, "primary"),
             button("Cancel", self.reject),
         )
-        cancel.setAutoDefault(False)
+        self.save = button("Save recipe…", self._save, "quiet")
+        for other in (self.save, cancel):
+            other.setAutoDefault(False)
         self.start.setDefault(True)
         heading = column(
             Label(tool.title, "figure"), Paragraph(tool.about, tone="muted"), spacing=2
@@ -63,11 +66,12 @@ class ToolDialog(QDialog):
                 form,
                 self.status,
                 STRETCH,
-                row(STRETCH, cancel, self.start),
+                row(self.save, STRETCH, cancel, self.start),
                 spacing=14,
                 margins=20,
             )
         )
+        self.save.setVisible(tool not in (SWEEP, SEVERAL))  # a recipe holds one job
         self.finished.connect(lambda: session.requests.cancel(_TOPIC))
         self._check()
 
@@ -108,6 +112,7 @@ class ToolDialog(QDialog):
         )
         self._rehearsal = None
         self.start.setEnabled(False)
+        self.save.setEnabled(False)
         if self.curve:
             self.curve.follow(values)
 
@@ -123,8 +128,28 @@ class ToolDialog(QDialog):
         self._rehearsal = rehearsal
         self.status.show_messages([rehearsal.message])
         self.start.setEnabled(bool(rehearsal.jobs))
+        self.save.setEnabled(bool(rehearsal.jobs))
+        self.start.setText("Replace…" if rehearsal.replaces else self._tool.verb)
+
+    def _save(self) -> None:
+        if not (self._rehearsal and self._rehearsal.jobs):
+            return
+        job, session = self._rehearsal.jobs[0], self._session
+        output = getattr(job, "output", None) or Path("comparison")
+        if not (path := ask_where_to_save(self, "Save recipe", output.with_suffix(".toml"))):
+            return
+
+        def work(request: Request) -> None:
+            from ....core.recipes import save_recipe
+
+            save_recipe(job, path)
+            request.reply(session.notify, Message("good", f"Saved {path}"))
+
+        session.requests.submit(f"save {path}", work, session.complain)
 
     def _queue(self) -> None:
-        if self._rehearsal and self._rehearsal.jobs:
-            self._session.enqueue(self._rehearsal.jobs)
+        if not ((rehearsal := self._rehearsal) and rehearsal.jobs):
+            return
+        if not rehearsal.replaces or is_agreed(self, "Replace the earlier output?"):
+            self._session.enqueue(rehearsal.jobs)
             self.accept()

@@ -2,9 +2,11 @@ import numpy as np
 import pytest
 import torch
 from PySide6.QtCore import QPoint, Qt
+from PySide6.QtGui import QColor
 from PySide6.QtTest import QTest
 from PySide6.QtWidgets import QInputDialog
 
+from tensorweld.app.window.theme import colours
 from tests.app.window.driving import (
     LEFT,
     choose,
@@ -140,3 +142,20 @@ def test_a_pasted_list_is_checked_and_kept_as_a_preset(window, flux, monkeypatch
     assert {key[:15] for key in changed_keys(fused, flux)} == {"double_blocks.0"}
     update = exact_update(QKV, [(flux.tensors[0], 0.5)])
     torch.testing.assert_close(fused[QKV], (flux.weights[QKV] + update).float())
+
+
+def test_a_value_beyond_the_types_range_is_marked(window, save):
+    weight = torch.linspace(-1, 1, 16).reshape(4, 4)
+    weight[1, 2] = 1e5
+    drop(window, save("wide", {"layer.weight": weight}))
+    choose(window, window.output_bar.dtype, "fp16")
+    window.session.select(window.session.preview.slices.around_sources(["layer.weight"], None))
+    picture = page(window, "tensor").picture
+    image = picture.grab().toImage()
+    marked = [
+        (i, j)
+        for i, j in np.ndindex(4, 4)
+        if image.pixelColor(j * image.width() // 4 + 4, i * image.height() // 4 + 4)
+        == QColor(colours().fault)
+    ]
+    assert marked == [(1, 2)]

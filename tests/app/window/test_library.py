@@ -78,6 +78,13 @@ def test_a_pasted_prompt_fills_the_stack_and_names_the_rest(window, flux, librar
     assert_fused(fuse(window), flux, 0.8, -0.5)
 
 
+def test_a_lora_that_a_mix_names_twice_applies_twice(window, flux, library):
+    drop(window, flux.model)
+    QApplication.clipboard().setText("<lora:style:0.5> <lora:detail:1> <lora:style:0.25>")
+    command(window, "Paste a prompt or workflow")
+    assert_fused(fuse(window), flux, 0.75, 1)
+
+
 def test_a_dropped_workflow_brings_its_model_and_loras(window, flux, library, tmp_path):
     lora = {"model": ["1", 0], "lora_name": "style.safetensors", "strength_model": 0.6}
     graph = {

@@ -15,6 +15,7 @@ def test_a_weighted_sum_with_blocks_and_a_lora(window, flux, save):
     type_into(window, row.weight, "0.25")
     type_into(window, row.blocks, "single_blocks=0")
     assert window.output_bar.start.text() == "Merge"
+    assert "without the merge" in text_of(page(window, "impact"))
     page(window, "mapping").grab()
 
     fused = fuse(window)
@@ -45,6 +46,7 @@ def test_a_vae_is_baked_in_with_its_own_type_and_saved_alone_again(window, flux,
     drop(window, flux.model, flux.loras[0])
     command(window, "Components")
     panel = page(window, "components")
+    assert panel.controls.keys() == {"denoiser", "vae", "clip_l", "t5"}
     drop(window, save("vae", vae), onto=panel.controls["vae"].source)
     choose(window, panel.controls["vae"].dtype, "fp16")
     fused = fuse(window)

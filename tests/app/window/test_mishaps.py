@@ -1,0 +1,85 @@
+import gc
+import threading
+
+import psutil
+import pytest
+import torch
+from PySide6.QtCore import QEvent, Qt
+from PySide6.QtGui import QTextDocument
+from PySide6.QtWidgets import QApplication, QWidget
+from safetensors.torch import load_file
+
+from tensorweld.core.user_files import config_folder
+from tests.app.window.driving import command, drop, settle
+from tests.app.window.results import assert_fused, fuse
+
+
+def test_markup_in_a_key_or_a_name_stays_text_in_tooltips(window, flux, save):
+    key = "<h1>big</h1>"
+    drop(window, save("<b>model", {key: torch.ones(2)}), save("<i>lora", flux.tensors[0]))
+    rows, (card,) = window.key_tree.view.model(), window.stack.cards.values()
+    for tip, text in (
+        (rows.index(0, 0).data(Qt.ItemDataRole.ToolTipRole), key),
+        (window.key_tree.title.toolTip(), "<b>model"),
+        (card.title.toolTip(), "<i>lora"),
+    ):
+        (shown := QTextDocument()).setHtml(tip)
+        assert text in shown.toPlainText()
+
+
+def test_a_job_has_the_edits_before_it_and_none_after(window, flux):
+    drop(window, flux.model, flux.loras[0])
+    window.session.edit_lora(flux.loras[0], strength=0.5)
+    window.output_bar.start_job()
+    window.session.edit_lora(flux.loras[0], strength=2)
+    settle(window)
+    assert_fused(load_file(window.session.job.output), flux, 0.5)
+
+
+def test_a_lora_replaced_on_disk_is_read_again(window, flux, save):
+    drop(window, flux.model, save("changing", flux.tensors[1]))
+    save("changing", flux.tensors[0])
+    assert_fused(fuse(window), flux, 1)
+
+
+def test_undo_brings_back_the_earlier_model(window, flux, save):
+    drop(window, flux.model, flux.loras[0])
+    drop(window, save("other", {key: 2 * value for key, value in flux.weights.items()}))
+    command(window, "Undo")
+    assert_fused(fuse(window), flux, 1)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [b"\xff\x00[", b"theme = 3", b"version = 99", b'recent = ["\\u0000"]\n[layout]\nwindow = [-5]'],
+)
+def test_damaged_or_newer_settings_stop_nothing(open_window, content):
+    config_folder().mkdir(parents=True, exist_ok=True)
+    (path := config_folder() / "window.toml").write_bytes(content)
+    window = open_window()
+    window.menus.recent.parent().aboutToShow.emit()
+    assert window.close()
+    assert (path.read_bytes() == content) == (b"99" in content)
+
+
+def test_cancelling_and_restarting_leaves_nothing_behind(window, flux, tmp_path):
+    def held_after(rounds):
+        for _ in range(rounds):
+            window.output_bar.start_job()
+            window.session.cancel()
+            settle(window)
+            window.session.job.output.unlink(missing_ok=True)  # a tiny job may win the race
+            window.session.edit(seed=window.session.recipe.seed + 1)
+            settle(window)
+        window.session.queue.clear_finished()
+        QApplication.sendPostedEvents(None, QEvent.Type.DeferredDelete)
+        gc.collect()
+        files = len(psutil.Process().open_files())
+        return files, threading.active_count(), len(window.findChildren(QWidget))
+
+    drop(window, flux.model, flux.loras[0])
+    window.warm_up()
+    files, before = set(tmp_path.iterdir()), held_after(2)
+    assert all(now <= then for now, then in zip(held_after(10), before, strict=True))
+    assert set(tmp_path.iterdir()) == files
+    assert_fused(fuse(window), flux, 1)
