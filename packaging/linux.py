@@ -65,7 +65,12 @@ def _owners(libraries: Iterable[str]) -> list[str]:
 
 def strip(bundle: Path) -> None:
     large = (path for pattern in _STRIPPED for path in bundle.rglob(pattern))
-    run("strip", "--strip-unneeded", *(path for path in large if not path.is_symlink()))
+    run(
+        "strip",
+        "--strip-unneeded",
+        "--no-merge-notes",
+        *(path for path in large if not path.is_symlink()),
+    )
 
 
 def dependencies(bundle: Path) -> list[str]:
