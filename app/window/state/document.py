@@ -26,6 +26,7 @@ class Document:
         self._session, self._announce = session, announce
         self._saved = Recipe()
         self.path: Path | None = None
+        self._before_opening: Recipe | None = None
         self._copy = user_state_path("tensorweld", appauthor=False) / "unsaved.toml"
         aside = self._copy.with_stem("last-session")
         with suppress(OSError):
@@ -38,7 +39,14 @@ class Document:
 
     def opened(self, path: Path | None, *, is_saved: bool) -> None:
         self.path, self._saved = path, self._session.authored if is_saved else Recipe()
+        past = self._session.history.past
+        self._before_opening = past[-1] if path and past else None
         self._announce(Topic.DOCUMENT)
+
+    def went_back_to(self, recipe: Recipe) -> None:
+        """Work from before a file was opened must not be saved over that file."""
+        if recipe is self._before_opening:
+            self.opened(None, is_saved=False)
 
     def recover(self) -> None:
         if self.recoverable:

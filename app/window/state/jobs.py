@@ -73,8 +73,10 @@ def run_job(job: Job, files: Files, progress: Callable[[Progress], object]) -> O
         from ....core.tools import run_tool
 
         return run_tool(job.recipe, progress=progress, cancel=job.cancel)
-    except CancelledError as cancelled:
-        return cancelled
+    except (CancelledError, RefusalError) as ending:
+        # The queue keeps the outcome, and its frames would keep the plan and the buffers.
+        ending.__context__ = ending.__cause__ = None
+        return ending.with_traceback(None)
 
 
 def warm_up() -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -182,13 +183,13 @@ class Opener:
 
             mixes = read()
             known = items or Library(saved_folders()).scan(cancel=request.superseded)
-            found = [resolve(mix, known, model and model.model) for mix in mixes]
+            found = [(mix, resolve(mix, known, model and model.model)) for mix in mixes]
             request.reply(self._place_mix, found, 0)
 
         session.requests.submit("mix", work, session.complain)
 
-    def _place_mix(self, mixes: Sequence[Resolved], chosen: int) -> None:
-        session, mix = self._session, mixes[chosen]
+    def _place_mix(self, mixes: Sequence[tuple[Mix, Resolved]], chosen: int) -> None:
+        session, (listed, mix) = self._session, mixes[chosen]
         loras, notices = mix.loras, list[Message]()
         session.edit(loras=loras, model=mix.model or session.recipe.model)
         if len(mixes) > 1:
@@ -201,30 +202,34 @@ class Opener:
             notices.append(Message("muted", text, actions=others))
         if mix.notes:
             notices.append(Message("warning", "\n".join(mix.notes[:_MOST_NAMED])))
-        problems = self._unfound(mix.problems)
+        problems = self._unfound(listed, mix.problems)
         done = Message("good", f"Brought in {counted(len(loras), 'LoRA')}.")
         session.notify(*(problems or [done]), *notices)
 
-    def _unfound(self, problems: Sequence[Problem]) -> list[Message]:
+    def _unfound(self, mix: Mix, problems: Sequence[Problem]) -> list[Message]:
         if not problems:
             return []
         absent = [each.name for each in problems if not each.candidates]
         lines = [f"Not in the library: {', '.join(absent)}."] * bool(absent)
         lines += [str(each) for each in problems if each.candidates]
         actions = tuple(
-            Action(f"Find {each.name[-30:]}…", {}, ask=partial(self._found, problems, each))
+            Action(f"Find {each.name[-30:]}…", {}, ask=partial(self._found, mix, problems, each))
             for each in problems[:3]
         )
         remedy = "Add their folder to the library and bring the mix in again, or find each file."
         return [Message("warning", "\n".join(lines), remedy, actions)]
 
-    def _found(self, problems: Sequence[Problem], problem: Problem, path: Path) -> None:
+    def _found(self, mix: Mix, problems: Sequence[Problem], problem: Problem, path: Path) -> None:
         session = self._session
         if problem.lora is None:
             session.edit(model=path)
         else:
-            session.edit(loras=(*session.recipe.loras, problem.entry_for(path)))
-        session.notify(*self._unfound([each for each in problems if each is not problem]))
+            # It takes its place in the mix, as order matters to kinds such as DoRA.
+            earlier = takewhile(lambda each: each is not problem.lora, mix.loras)
+            place = sum(all(each is not other.lora for other in problems) for each in earlier)
+            loras = session.recipe.loras
+            session.edit(loras=(*loras[:place], problem.entry_for(path), *loras[place:]))
+        session.notify(*self._unfound(mix, [each for each in problems if each is not problem]))
 
 
 def _listed(names: Sequence[str]) -> str:

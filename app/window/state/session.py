@@ -77,7 +77,8 @@ class Session:
 
     def undo(self) -> None:
         if self.history.past:
-            self._adopt(self.history.undo(self.authored))
+            self._adopt(earlier := self.history.undo(self.authored))
+            self.document.went_back_to(earlier)
 
     def redo(self) -> None:
         if self.history.future:

@@ -69,12 +69,13 @@ def test_a_preview_that_is_huge_or_no_picture_is_not_decoded(themed, tmp_path):
 
 def test_a_pasted_prompt_fills_the_stack_and_names_the_rest(window, flux, library, monkeypatch):
     drop(window, flux.model)
-    QApplication.clipboard().setText("a fox <lora:style:0.8>, <lora:gone:-0.5>")
+    QApplication.clipboard().setText("a fox <lora:gone:-0.5>, <lora:style:0.8>")
     command(window, "Paste a prompt or workflow")
     assert "Not in the library: gone" in text_of(window.notices)
     monkeypatch.setattr(QFileDialog, "getOpenFileName", lambda *_: (str(flux.loras[1]), ""))
     press(window, "Find gone…")
     assert not window.notices.isVisible()
+    assert [entry.strength for entry in window.session.recipe.loras] == [-0.5, 0.8]
     assert_fused(fuse(window), flux, 0.8, -0.5)
 
 

@@ -9,6 +9,10 @@ from PySide6.QtGui import QTextDocument
 from PySide6.QtWidgets import QApplication, QWidget
 from safetensors.torch import load_file
 
+from tensorweld.app.window import menus
+from tensorweld.core.plan.plan import Plan
+from tensorweld.core.plan.recipe import Recipe
+from tensorweld.core.recipes import save_recipe
 from tensorweld.core.user_files import config_folder
 from tests.app.window.driving import command, drop, settle
 from tests.app.window.results import assert_fused, fuse
@@ -49,6 +53,17 @@ def test_undo_brings_back_the_earlier_model(window, flux, save):
     assert_fused(fuse(window), flux, 1)
 
 
+def test_undoing_an_open_does_not_save_over_that_recipe(window, flux, tmp_path, monkeypatch):
+    save_recipe(Recipe(flux.model, dtype="fp16"), opened := tmp_path / "opened.toml")
+    before = opened.read_bytes()
+    drop(window, flux.model, flux.loras[0])
+    drop(window, opened)
+    command(window, "Undo")
+    monkeypatch.setattr(menus, "ask_where_to_save", lambda *_: tmp_path / "new.toml")
+    command(window, "Save recipe")
+    assert opened.read_bytes() == before and "style" in (tmp_path / "new.toml").read_text()
+
+
 @pytest.mark.parametrize(
     "content",
     [b"\xff\x00[", b"theme = 3", b"version = 99", b'recent = ["\\u0000"]\n[layout]\nwindow = [-5]'],
@@ -71,15 +86,15 @@ def test_cancelling_and_restarting_leaves_nothing_behind(window, flux, tmp_path)
             window.session.job.output.unlink(missing_ok=True)  # a tiny job may win the race
             window.session.edit(seed=window.session.recipe.seed + 1)
             settle(window)
-        window.session.queue.clear_finished()
         QApplication.sendPostedEvents(None, QEvent.Type.DeferredDelete)
         gc.collect()
         files = len(psutil.Process().open_files())
-        return files, threading.active_count(), len(window.findChildren(QWidget))
+        plans = sum(type(each) is Plan for each in gc.get_objects())
+        return files, plans, threading.active_count(), len(window.findChildren(QWidget))
 
     drop(window, flux.model, flux.loras[0])
     window.warm_up()
-    files, before = set(tmp_path.iterdir()), held_after(2)
+    files, before = set(tmp_path.iterdir()), held_after(3)
     assert all(now <= then for now, then in zip(held_after(10), before, strict=True))
     assert set(tmp_path.iterdir()) == files
     assert_fused(fuse(window), flux, 1)
