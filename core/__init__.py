@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from .errors import CancelledError, RefusalError
 
 if TYPE_CHECKING:
-    from .api import convert, fuse, remap, run
+    from .api import convert, fuse, merge, remap, run
     from .engine.report import Report
     from .engine.workers import Progress
     from .inspection import inspect
@@ -29,6 +29,7 @@ __all__ = [
     "fuse_state_dict",
     "inspect",
     "memory_use",
+    "merge",
     "move",
     "remap",
     "run",
@@ -36,7 +37,7 @@ __all__ = [
 ]
 
 _HOMES = {
-    "api": ("convert", "fuse", "remap", "run"),
+    "api": ("convert", "fuse", "merge", "remap", "run"),
     "engine.report": ("Report",),
     "engine.workers": ("Progress",),
     "inspection": ("inspect",),

@@ -8,6 +8,7 @@ from typing import Annotated
 from typer import Argument, Exit, Option, Typer
 
 from . import tools
+from .desktop import desktop
 from .options import (
     LORA_OPTION,
     Running,
@@ -152,8 +153,9 @@ def inspect(
 for command in (tools.diff, tools.extract, tools.merge):
     cli.command()(command)
 cli.add_typer(tools.lora, name="lora")
+cli.add_typer(desktop, name="desktop")
 
 COMMANDS = {
-    "lora",
+    *(group.name for group in cli.registered_groups),
     *(each.name or getattr(each.callback, "__name__", "") for each in cli.registered_commands),
 }

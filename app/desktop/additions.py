@@ -79,5 +79,5 @@ class Additions(QObject):
             log.info(
                 "Wrote %d bytes in %.1f s on %s", outcome.size, outcome.seconds, outcome.device
             )
-        else:
+        elif isinstance(outcome, Exception):
             log.warning("A job ended with %s: %s", type(outcome).__name__, outcome)

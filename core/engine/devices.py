@@ -17,6 +17,7 @@ from ..plan.plan import Plan
 from ..plan.recipe import Resources
 from ..units import format_size
 from .cpu.lane import CpuLane
+from .gpu_advice import gpu_advice
 from .lane import Lane
 from .ledger import Ledger
 from .tiles import TileSizes
@@ -33,7 +34,6 @@ _BAND_LANES = 4
 MIN_VRAM = 200_000_000
 """What one lane may hold on a GPU: a cell in and out, its update and their temporaries."""
 _GPU_CELL = 8 * _MIB
-_LARGE_GPU_CELL = 64 * _MIB
 _GPU_LANE_BYTES = 100_000_000
 _GPU_LANES = 6
 _GPU_START_SECONDS = 5
@@ -99,7 +99,9 @@ def _gpu_device(plan: Plan, name: str, home: str | None) -> Device:
         raise RefusalError(f"a GPU needs a memory budget of {format_size(_GPU_LANE_BYTES)} or more")
     # Tensors in memory need no host buffers, and large cells save time in Python.
     low_rank = all(patch.operation.rank for patch in plan.patches)
-    cell = _LARGE_GPU_CELL if home and low_rank and resources.vram is None else _GPU_CELL
+    cell = _GPU_CELL
+    if home and low_rank and resources.vram is None:
+        cell *= 16 if home == name else 4
     # With no copies to overlap, more threads would only wait for the interpreter.
     wanted = resources.threads or (1 if home == name else _GPU_LANES)
     lanes = min(wanted, resources.memory // _GPU_LANE_BYTES)
@@ -123,7 +125,8 @@ def _gpu_is_faster(plan: Plan) -> bool:
         return False
     if plan.recipe.resources.memory < _GPU_LANE_BYTES or not shutil.which("nvidia-smi"):
         return False
-    return any(name.startswith("cuda") for name, _ in available_devices())
+    has_card = any(name.startswith("cuda") for name, _ in available_devices())
+    return has_card and gpu_advice() is None
 
 
 def available_devices() -> list[tuple[str, str]]:

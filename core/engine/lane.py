@@ -56,15 +56,19 @@ class Lane(ABC):
     def buffer(self, slot: str, size: int) -> np.ndarray:
         """Page-aligned host bytes that last until the slot is asked for again."""
         if slot not in self._buffers or self._buffers[slot].size < size:
-            self._buffers.pop(slot, None)
+            if slot in self._buffers:
+                self._release(self._buffers.pop(slot))
             self._buffers[slot] = self._allocate(size + -size % _BUFFER_GRAIN + 2 * PAGE)
         return self._buffers[slot][:size]
 
     def _allocate(self, size: int) -> np.ndarray:
         return self.host_bytes(size, PAGE)
 
-    def host_bytes(self, size: int, alignment: int = 64) -> np.ndarray:
-        memory = self.ledger.hold(HOST, np.empty(size + alignment, np.uint8), size)
+    def _release(self, buffer: np.ndarray) -> None:  # noqa: B027
+        """Undo `_allocate`, while the buffer's memory is still ours."""
+
+    def host_bytes(self, size: int, alignment: int = 64, place: str = HOST) -> np.ndarray:
+        memory = self.ledger.hold(place, np.empty(size + alignment, np.uint8), size)
         start = -memory.ctypes.data % alignment
         return memory[start : start + size]
 
@@ -77,7 +81,8 @@ class Lane(ABC):
 
     def close(self) -> None:
         self.reader.close()
-        self._buffers.clear()
+        while self._buffers:
+            self._release(self._buffers.popitem()[1])
         self.recalled = None
 
     def to_host(self, slot: str, array: Array) -> np.ndarray:

@@ -10,12 +10,13 @@ from pathlib import Path
 import msgspec
 
 from .. import aoa
-from ..errors import RefusalError, refusing_os_errors
+from ..errors import RefusalError
 from ..families import Model, convert
 from ..geometry import Mosaic, Shape
-from ..storage import Checkpoint, InputFile, WeightSet
+from ..storage import Checkpoint, WeightSet
 from ..storage.checkpoint import CONFIG
 from ..storage.parallel_shards import shard_count
+from ..user_files import read_text
 from .recipe import AoaSource, Recipe
 
 RECORDED_SHAPES = "tensorweld.aoa_shapes"
@@ -33,17 +34,7 @@ class Mapped:
 
 
 def read_program(path: Path, *, reverse: bool = False, like: Path | None = None) -> AoaSource:
-    if InputFile.at(path).size > MAX_PROGRAM_BYTES:
-        raise RefusalError(
-            f"the program is over the limit of {MAX_PROGRAM_BYTES:,} bytes", file=path
-        )
-    try:
-        with refusing_os_errors(path, "read it"):
-            return AoaSource(path.read_text("utf-8-sig"), path.name, reverse, like, path)
-    except UnicodeDecodeError:
-        raise RefusalError(
-            "this is not UTF-8 text", file=path, remedy="Save it as UTF-8."
-        ) from None
+    return AoaSource(read_text(path, MAX_PROGRAM_BYTES), path.name, reverse, like, path)
 
 
 def map_tensors(model: Model, recipe: Recipe, like: Checkpoint | None) -> Mapped:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
+import sys
 import time
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -58,7 +59,7 @@ class Destination:
     def check(self) -> None:
         with refusing_os_errors(self.path, "write there"):
             self._check_place()
-            home = next(folder for folder in self._target.parents if folder.exists())
+            home = next(filter(Path.exists, self._target.parents), Path(self._target.anchor))
             if not home.is_dir() or not os.access(home, os.W_OK):
                 raise RefusalError(f"{home} is not a folder you can write to", file=self.path)
             free = shutil.disk_usage(home).free + sum(_size(each) for each in _stages(home))
@@ -90,6 +91,9 @@ class Destination:
         if not self.force:
             remedy = "Choose another name, or use --force to replace it."
             raise OutputExistsError("this already exists", file=self.path, remedy=remedy)
+        if sys.platform == "win32" and self.names is None:
+            # A file that another program holds cannot be replaced, which is better known now.
+            self.path.open("r+b").close()
 
     def _check_movable(self) -> None:
         """A folder output takes the old folder's place by renaming."""
@@ -161,12 +165,18 @@ def refuse_overwriting(output: Path, inputs: Iterable[Path]) -> None:
     status = output.stat()
     for path in inputs:
         for place in {path, *path.absolute().parents, *path.resolve().parents}:
-            if place.exists() and os.path.samestat(status, place.stat()):
+            if _is_same(output, status, place):
                 raise RefusalError(
                     f"writing here would destroy the input {path.name}",
                     file=output,
                     remedy="Choose another output.",
                 )
+
+
+def _is_same(output: Path, status: os.stat_result, place: Path) -> bool:
+    if not status.st_ino:  # some network drives number no files
+        return output.resolve() == place.resolve()
+    return place.exists() and os.path.samestat(status, place.stat())
 
 
 def _unsharded(name: str) -> str:

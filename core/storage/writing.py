@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import errno
 import os
+import sys
 import threading
+from contextlib import suppress
 from io import FileIO
 from pathlib import Path
 
@@ -22,7 +24,30 @@ def preallocate(path: Path, size: int) -> None:
             except OSError as error:
                 if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL):
                     raise
+        _set_size(stream, size)
+
+
+def _set_size(stream: FileIO, size: int) -> None:
+    if sys.platform == "win32":
+        # truncate() would fill the file with zeros, so that every byte is written twice.
+        import ctypes
+        import msvcrt
+
+        stream.seek(size)
+        handle = ctypes.c_void_p(msvcrt.get_osfhandle(stream.fileno()))
+        if not ctypes.windll.kernel32.SetEndOfFile(handle):
+            raise ctypes.WinError()
+    else:
         stream.truncate(size)
+
+
+def _sync(stream: FileIO) -> None:
+    os.fsync(stream.fileno())
+    if sys.platform == "darwin":  # where fsync stops at the drive's cache
+        import fcntl
+
+        with suppress(OSError):  # network volumes cannot
+            fcntl.fcntl(stream, fcntl.F_FULLFSYNC)
 
 
 class FileWriter:
@@ -71,7 +96,7 @@ class FileWriter:
         with FileIO(self._path, "r+") as stream:
             for position, data in [*self._fragments.items(), (0, header)]:
                 _write_all(stream, position, memoryview(data))
-            os.fsync(stream.fileno())
+            _sync(stream)
         self._fragments.clear()
 
     def close(self) -> None:

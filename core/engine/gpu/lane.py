@@ -6,7 +6,6 @@ lane's tile is copied in, another's is computed and a third's copied out.
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cache
@@ -24,6 +23,9 @@ from ..lane import Codes, DeviceFullError, Lane, Product
 from ..ledger import HOST, PINNED, Ledger
 from ..rounding import Pass, Tally, round_tile
 from . import torch_maths
+
+_PINNED_TILE = 17 << 20
+_runtime: Any = torch.cuda.cudart
 
 
 @cache
@@ -88,12 +90,15 @@ class GpuLane(Lane):
         if self.host_place != PINNED:
             return super()._allocate(size)
         # torch's own pinned allocator rounds sizes up to a power of two, and keeps them.
-        memory = self.ledger.hold(PINNED, np.empty(size + 2 * PAGE, np.uint8), size)
-        buffer = memory[-memory.ctypes.data % PAGE :][:size]
-        runtime: Any = torch.cuda.cudart()
-        torch.cuda.check_error(runtime.cudaHostRegister(buffer.ctypes.data, size, 0))
-        weakref.finalize(memory, runtime.cudaHostUnregister, buffer.ctypes.data).atexit = False
+        if size > 2 << 20:
+            size = max(size, _PINNED_TILE)  # pinning is slow, so skip the sizes on the way up
+        buffer = self.host_bytes(size, PAGE, PINNED)
+        torch.cuda.check_error(_runtime().cudaHostRegister(buffer.ctypes.data, size, 0))
         return buffer
+
+    def _release(self, buffer: np.ndarray) -> None:
+        if self.host_place == PINNED:
+            _runtime().cudaHostUnregister(buffer.ctypes.data)
 
     def _held(self, tensor: torch.Tensor) -> torch.Tensor:
         storage = tensor.untyped_storage()  # views keep this alive, but not the tensor

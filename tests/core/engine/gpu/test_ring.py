@@ -1,6 +1,8 @@
 """Buffer reuse, budgets and running out of memory."""
 
 import itertools
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ from tensorweld.core import fuse
 from tensorweld.core.engine import devices, executor
 from tensorweld.core.engine.gpu import torch_maths
 from tensorweld.core.engine.gpu.lane import GpuLane
+from tensorweld.core.engine.ledger import Ledger
 from tensorweld.core.engine.tiles import TileSizes
 from tests.support.flux import exact_update, random_lora, random_weights
 from tests.support.measures import assert_accurate
@@ -114,3 +117,17 @@ def test_budgets_hold_with_a_tensor_and_loras_larger_than_them(tmp_path, device)
     assert 16e6 < memory.peak.get("host", 0) + memory.peak.get("pinned", 0) <= budgets["memory"]
     assert memory.peak.get("cuda:0", 0) + memory.peak.get("cpu", 0) <= budgets["vram"]
     assert not any(memory.held.values())
+
+
+@pytest.mark.cuda
+def test_lanes_that_grow_their_buffers_at_once_never_pin_a_page_twice():
+    def grow(_):
+        with (
+            closing(GpuLane(torch.device("cuda:0"), torch_maths, Ledger())) as lane,
+            lane.running(),
+        ):
+            buffers = (lane.buffer("out", megabytes << 20) for megabytes in range(1, 40, 3))
+            return all(torch.from_numpy(buffer).is_pinned() for buffer in buffers)
+
+    with ThreadPoolExecutor(6) as pool:
+        assert all(pool.map(grow, range(12)))

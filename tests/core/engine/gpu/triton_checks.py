@@ -55,7 +55,9 @@ def compare_with_cpu(device):
             np.testing.assert_allclose(*results, atol=3e-7, rtol=3e-7, err_msg=str(case))
             continue
         for codes in results:
-            codes[10] |= 1 << (target.bits - 1)  # NaN has no sign to keep
+            codes[stored.float().isnan().view(-1).numpy()] |= 1 << (
+                target.bits - 1
+            )  # NaN has no sign to keep
         # Products differ in their last bits, which moves a value that lies on a threshold.
         allowed = 0.004 if isinstance(both[0], Product) else 0 if rounding == "nearest" else 0.001
         assert (results[0] != results[1]).mean() <= allowed, case
