@@ -24,6 +24,7 @@ TOLERANCE = 0.008
 # Equal values would all flip at the same gain, and a narrowed base is full of ties. A sixteenth
 # of a step of dither spreads them out and adds 0.2% to the noise.
 _TIE_DITHER = 1 / 16
+_MOST_DITHER = 0.94
 _MAX_GAIN = 2.0**16
 _MAX_PASSES = 24
 _ALL, _SAMPLE, _EVEN, _ODD = (0, 1), (0, 17), (0, 2), (1, 2)
@@ -99,24 +100,37 @@ def round_tile(kernel: Kernel, size: int | None, rounding: str) -> Tally:
     if rounding == "stochastic":
         return kernel(Pass(dither=1.0))
     is_sampled = size is not None and size >= _SAMPLED_FROM
-    if not is_sampled or _miss(kernel(Pass(chunks=_SAMPLE))) <= 1.5 * TOLERANCE:
-        tally = kernel(Pass())
-        return tally if _miss(tally) <= TOLERANCE else _calibrate(kernel, _ALL, 1.0, None)[2]
+    nearest = kernel(Pass(chunks=_SAMPLE)) if is_sampled else None
+    if nearest is None or _miss(nearest) <= 1.5 * TOLERANCE:
+        nearest = kernel(Pass())
+        if _miss(nearest) <= TOLERANCE:
+            return nearest
+        return _calibrate(kernel, Pass(dither=_dither_after(nearest)), None)[2]
 
     # A sample's gain misses by a percent or two. Rather than round everything again, round half
     # the chunks with it and let the other half make up for them.
-    gain, slope, _ = _calibrate(kernel, _SAMPLE, 1.0, None)
-    even = kernel(Pass(gain, _TIE_DITHER, _EVEN))
+    dither = _dither_after(nearest)
+    gain, slope, _ = _calibrate(kernel, Pass(1.0, dither, _SAMPLE), None)
+    even = kernel(Pass(gain, dither, _EVEN))
     slope = slope or 1.0
     step = _step(gain, even, slope)
     if _miss(even) <= _MOST_MADE_UP:
-        _, _, tally = _calibrate(
-            lambda odd: even.plus(kernel(odd)), _ODD, gain + 2 * step, slope / 2
-        )
+        odd = Pass(gain + 2 * step, dither, _ODD)
+        tally = _calibrate(lambda each: even.plus(kernel(each)), odd, slope / 2)[2]
         # Odd chunks that hold little of the update would have been bent out of shape.
         if _miss(tally) <= TOLERANCE and tally.update_squared >= 1.5 * even.update_squared:
             return tally
-    return _calibrate(kernel, _ALL, gain + step, slope)[2]
+    return _calibrate(kernel, Pass(gain + step, dither), slope)[2]
+
+
+def _dither_after(nearest: Tally) -> float:
+    """More dither, the more of the update nearest lost.
+
+    A gain alone gives the large weights' share of the update to the small ones, which some models
+    feel more than noise. Noise above 1 means that the base is being narrowed, and loses nothing.
+    """
+    lost = max(0.0, 1 - nearest.kept) if nearest.noise <= 1.001 else 0.0
+    return min(_MOST_DITHER, _TIE_DITHER + 4 * lost)
 
 
 def _step(gain: float, tally: Tally, slope: float | None) -> float:
@@ -133,13 +147,13 @@ def _miss(tally: Tally) -> float:
 
 
 def _calibrate(
-    kernel: Kernel, chunks: tuple[int, int], gain: float, slope: float | None
+    kernel: Kernel, first: Pass, slope: float | None
 ) -> tuple[float, float | None, Tally]:
     """Find the gain at which kept is 1, by secants. Kept never falls as the gain rises."""
-    too_low, too_high = -inf, inf
+    gain, too_low, too_high = first.gain, -inf, inf
     tried: list[tuple[float, Tally]] = []
     for _ in range(_MAX_PASSES):
-        tally = kernel(Pass(gain, _TIE_DITHER, chunks))
+        tally = kernel(first._replace(gain=gain))
         if tried and tally.kept != tried[-1][1].kept:
             slope = (tally.kept - tried[-1][1].kept) / (gain - tried[-1][0])
         elif tried:
@@ -155,4 +169,4 @@ def _calibrate(
             break
     # A small tile may have no such gain. Take the nearest miss, and of those the least noisy.
     gain, best = min(tried, key=lambda trial: (_miss(trial[1]), trial[1].error_squared))
-    return gain, None, best if gain == tried[-1][0] else kernel(Pass(gain, _TIE_DITHER, chunks))
+    return gain, None, best if gain == tried[-1][0] else kernel(first._replace(gain=gain))

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-from platformdirs import user_config_path
 
 from ..errors import RefusalError, refusing_os_errors
+from ..user_files import config_folder
 from . import formulas, programs
 from .family import NATIVE, Config, Family
 from .patterns import spelled_out
@@ -26,7 +26,7 @@ _NOT_INHERITED = ("priority", "variants", "config", "gguf_architecture")
 
 
 def user_folder() -> Path:
-    return user_config_path("tensorweld", appauthor=False) / "families"
+    return config_folder() / "families"
 
 
 def all_families() -> tuple[Family, ...]:

@@ -9,11 +9,11 @@ from io import FileIO
 import numpy as np
 
 from ..errors import refusing_os_errors
-from .direct import PAGE, open_direct
+from .direct import PAGE, is_cached, open_direct
 from .tensors import InputFile
 
 _DIRECT_FROM = 256 * 1024
-"""Shorter reads go through the page cache, which reads ahead for them."""
+"""Shorter reads go through the page cache, which reads ahead for them, as do cached ones."""
 _OPEN_FILES = 12
 
 
@@ -36,12 +36,13 @@ class Reader:
         if (held := self.held(file, offset, size, slot)) is not None:
             return held
         self._held.pop(slot, None)
-        direct = size >= _DIRECT_FROM
         start = offset - offset % PAGE
         needed = offset + size - start
         buffer = self._buffer(slot, needed + -needed % PAGE)
         with refusing_os_errors(file.path, "read it"):
-            stream = self._stream(file, direct)
+            stream = self._stream(file, direct=False)
+            if size >= _DIRECT_FROM and not is_cached(stream, offset, size):
+                stream = self._stream(file, direct=True)
             stream.seek(start)
             filled = 0
             while filled < needed:

@@ -8,6 +8,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from tensorweld.core import CancelledError, RefusalError, fuse
+from tensorweld.core.storage import reading
 from tests.support.flux import exact_update, flux_shapes, random_lora, random_weights
 from tests.support.jobs import make_job
 from tests.support.measures import (
@@ -152,7 +153,7 @@ def test_an_input_that_changes_mid_job_is_refused(job, change):
 def test_systems_without_direct_io_write_the_same_bytes(tmp_path, monkeypatch):
     job = make_job(tmp_path, hidden=256)
     fuse(job.model, [job.lora], job.out)
-    for name in ("O_DIRECT", "posix_fallocate", "pread", "pwrite"):
+    for name in ("O_DIRECT", "RWF_NOWAIT", "posix_fallocate", "pread", "pwrite"):
         monkeypatch.delattr(os, name, raising=False)
     fuse(job.model, [job.lora], tmp_path / "portable.safetensors")
     assert (tmp_path / "portable.safetensors").read_bytes() == job.out.read_bytes()
@@ -170,3 +171,12 @@ def test_a_file_larger_than_memory_is_planned_from_its_header(tmp_path):
     assert_same_tensors(
         load_file(tmp_path / "o.safetensors"), {"last": torch.zeros(2, 1000).bfloat16()}
     )
+
+
+def test_direct_reads_give_what_cached_reads_give(tmp_path, monkeypatch):
+    job, results = make_job(tmp_path, hidden=256), set()
+    for cached in (True, False):
+        monkeypatch.setattr(reading, "is_cached", lambda *_, answer=cached: answer)
+        fuse(job.model, [job.lora], job.out, force=True)
+        results.add(job.out.read_bytes())
+    assert len(results) == 1
