@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 import signal
 import sys
 from pathlib import Path
@@ -12,12 +14,17 @@ from .terminal import say
 
 
 def main(arguments: list[str] | None = None) -> None:
+    is_own_process = arguments is None
     arguments = sys.argv[1:] if arguments is None else arguments
     if not arguments or (arguments[0] not in COMMANDS and _names_a_file(arguments[0])):
         arguments = ["open", *arguments]
     if arguments[0] != "open":
         # Leave as Ctrl-C does, so that the half-written output is removed.
         signal.signal(signal.SIGTERM, signal.default_int_handler)
+        if is_own_process:
+            # Imports and plans make many objects and little garbage, and exit frees them all.
+            gc.set_threshold(1_000_000)
+            atexit.register(gc.freeze)
     try:
         cli(arguments, prog_name="tensorweld")
     except RefusalError as refusal:

@@ -123,7 +123,7 @@ class Menus(QMenuBar):
 
     def _save(self, path: Path | None) -> None:
         output = self._session.recipe.output or Path("recipe")
-        suggestion = self._session.document.path or output.with_suffix(".toml")
+        suggestion = self._session.document.path or output.with_suffix(".recipe.toml")
         if path := path or ask_where_to_save(self._window, "Save recipe", suggestion):
             self._session.document.save(path)
 

@@ -50,6 +50,8 @@ def skeletons(
     encoders = {
         role: _union(_shapes(each, _dotted_encoder) for each in by_role[role]) for role in by_role
     }
+    if family and not as_named:
+        _check_family(family_named(family), main, adapters[0])
     models, faults = [], []
     for each in [None] if as_named else [family_named(family)] if family else _families(main):
         try:
@@ -71,6 +73,18 @@ def is_run_together(name: str) -> bool:
 def _role(layer: Layer) -> str:
     role = role_of(layer)
     return "" if role in (None, "denoiser") else role
+
+
+def _check_family(family: Family, main: Sequence[Sequence[Layer]], adapter: Adapter) -> None:
+    """A family that knows none of the names would pass them through unconverted."""
+    modules = [layer.address.module for layers in main for layer in layers]
+    is_known = any(_is_listed(family, f"{module}.weight") for module in modules)
+    if not is_known and (likely := _families(main)[0]) and likely is not family:
+        raise RefusalError(
+            f"its layers are those of {likely.title}, not of {family.title}",
+            file=adapter.checkpoint.path,
+            remedy="Choose the family that it was made for.",
+        )
 
 
 def _families(main: Sequence[Sequence[Layer]]) -> Sequence[Family | None]:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import logging
 import threading
-import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import ParamSpec
@@ -47,7 +47,7 @@ class Request:
         except RefusalError as refusal:
             self.reply(self.failed, refusal)
         except Exception as error:
-            traceback.print_exc()
+            logging.getLogger("tensorweld").exception("A background request failed")
             problem = f"something went wrong inside Tensorweld ({type(error).__name__}: {error})"
             self.reply(self.failed, RefusalError(problem, remedy="Please report it."))
 

@@ -136,7 +136,7 @@ class ToolDialog(QDialog):
             return
         job, session = self._rehearsal.jobs[0], self._session
         output = getattr(job, "output", None) or Path("comparison")
-        if not (path := ask_where_to_save(self, "Save recipe", output.with_suffix(".toml"))):
+        if not (path := ask_where_to_save(self, "Save recipe", output.with_suffix(".recipe.toml"))):
             return
 
         def work(request: Request) -> None:

@@ -242,3 +242,11 @@ def test_names_that_need_a_model_say_so(files):
     entry = LoraEntry(unsure, block_weights=BlockWeights.parse("0-50%=0"))
     with pytest.raises(RefusalError, match=r"count the model's blocks.*--model"):
         combine(Combine(loras=(entry,), output=files.out))
+
+
+def test_a_family_that_knows_none_of_the_layers_is_refused(files):
+    lora = files.save(
+        "a", factors("transformer.single_transformer_blocks.0.proj_mlp", 64, 16, 4)[0]
+    )
+    with pytest.raises(RefusalError, match="not of Wan"):
+        convert_lora(ConvertLora(lora=lora, to="kohya", family="wan", output=files.out))
