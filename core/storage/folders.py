@@ -34,6 +34,11 @@ _SIDE_FILE = re.compile(
 _SUB_FOLDER = re.compile(r"additional_chat_templates|\d+_Pooling")
 
 
+def is_weights(name: str) -> bool:
+    endings = (*SUFFIXES, *PICKLE_SUFFIXES, ".gguf")
+    return name.lower().endswith(endings) or bool(INDEX.search(name))
+
+
 def children(folder: Path) -> list[Path]:
     with refusing_os_errors(folder, "list it"):
         return sorted(path for path in folder.iterdir() if not path.name.startswith("."))
