@@ -10,8 +10,6 @@ def private_desktop(tmp_path, monkeypatch):
     """No test meets the user's own window, log or launcher."""
     monkeypatch.setattr(log, "user_log_path", lambda *_, **__: tmp_path / "log")
     monkeypatch.setattr(log.log, "handlers", [])
-    # pytest-xdist cannot carry a captured record that is not valid Unicode.
-    monkeypatch.setattr(log.log, "propagate", False)
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "share"))
     monkeypatch.setenv("SESSIONNAME", str(tmp_path))
     with tempfile.TemporaryDirectory() as short:  # a socket's path holds about 100 bytes

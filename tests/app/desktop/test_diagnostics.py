@@ -47,7 +47,9 @@ def test_the_names_of_the_user_and_the_computer_go(monkeypatch):
     assert anonymous("Ann_lora cannot reach STUDIO") == "<name>_lora cannot reach <name>"
 
 
-def test_the_log_rotates_and_its_end_is_in_the_diagnostics():
+def test_the_log_rotates_and_its_end_is_in_the_diagnostics(monkeypatch):
+    # pytest-xdist cannot carry a captured record that is not valid Unicode.
+    monkeypatch.setattr(log.log, "propagate", False)
     log.start_log()
     for number in range(500):
         log.log.info("entry %d \udcff %s", number, "x" * 9_000)
