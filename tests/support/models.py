@@ -281,7 +281,7 @@ def merged(tuned):
 
 
 def save_pipeline(folder, **modules):
-    """A diffusers pipeline's folder with these sub-folders, and no tokenizer or scheduler."""
+    """A diffusers pipeline's folder with these sub-folders and no others."""
     for name, module in modules.items():
         module.save_pretrained(folder / name)
     index = {

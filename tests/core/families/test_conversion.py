@@ -155,8 +155,8 @@ def test_sdxl_pipeline_becomes_an_all_in_one_file(tmp_path, sdxl):
 @pytest.mark.parametrize("name", ["flux1", "qwen_image"])
 def test_other_pipelines_give_their_denoiser_and_list_the_rest(tmp_path, name):
     denoiser = build(name)
-    diffusers.DDIMScheduler().save_pretrained(tmp_path / "scheduler")
-    model = open_model(models.save_pipeline(tmp_path, transformer=denoiser, vae=build("vae")))
+    others = {"vae": build("vae"), "scheduler": diffusers.DDIMScheduler()}
+    model = open_model(models.save_pipeline(tmp_path, transformer=denoiser, **others))
 
     converted = convert(model, "native")
 

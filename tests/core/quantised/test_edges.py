@@ -140,9 +140,11 @@ def test_best_clears_the_error_along_the_adapter(dtype):
     )
     up, down = (lora[f"diffusion_model.{MODULE}.lora_{n}.weight"].double() for n in "BA")
     exact = base[KEY].double() + up @ down
-    outs = [fuse_state_dict(base, [lora], rounding=each)[KEY] for each in ("auto", "best")]
-    auto, best = (out.double() - exact for out in outs)
+    outs = [
+        fuse_state_dict(base, [lora], rounding=each)[KEY] for each in ("auto", "best", "nearest")
+    ]
+    auto, best, nearest = (out.double() - exact for out in outs)
     assert 0.99 <= kept_and_noise(outs[1], base[KEY], up @ down)[0] <= 1.01
-    assert (best @ down.T).norm() < 0.6 * (auto @ down.T).norm()
+    assert (best @ down.T).norm() < min((auto @ down.T).norm(), 0.25 * (nearest @ down.T).norm())
     assert (up.T @ best).norm() < 0.6 * (up.T @ auto).norm()
-    assert best.norm() < 1.2 * auto.norm()
+    assert best.norm() < 0.85 * auto.norm()
