@@ -123,10 +123,9 @@ def _write_share(plan: Plan, device: Device, monitor: Monitor, team: Team, total
                     yield Task(size, partial(_write_batch, writer, position, size, batch))
                 position, done = position + size, done + size
 
-    with refusing_os_errors(destination.path, "write it"), ExitStack() as opened:
-        for writer in writers:
-            opened.enter_context(closing(writer))
-        run_tasks(tasks(), opened.enter_context(closing(Ring(device, monitor.ledger))), monitor)
+    ring = Ring(device, monitor.ledger)
+    with refusing_os_errors(destination.path, "write it"), closing(ring):
+        run_tasks(tasks(), ring, monitor)
         for writer in writers:
             writer.finish()
 

@@ -10,6 +10,7 @@ from math import prod
 from typing import Any, Generic, TypeVar
 from weakref import WeakValueDictionary
 
+from ..adapters.layer import as_matrix
 from ..adapters.update import Update
 from ..geometry import Box, Mosaic, Piece, box_shape, flat_span, invert
 from ..plan.patches import Patch
@@ -43,8 +44,7 @@ class Applied:
 
     def __init__(self, patch: Patch, before: PatchedTensors, position: int = 0) -> None:
         self.patch, self.position, self.before = patch, position, before
-        shape = patch.frame.shape
-        self.matrix = (shape[0] if shape else 1, prod(shape[1:]))
+        self.matrix = as_matrix(patch.frame.shape)
         self._update: Shared[Update] = Shared()
 
     def placed(self, key: str) -> Mosaic:

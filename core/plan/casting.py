@@ -91,7 +91,7 @@ class _Caster:
     ) -> None:
         self._dtypes = dtypes
         self._tensors, self._recipe, self._patched = tensors, recipe, patched
-        self._checkpoint, self._stored = checkpoint, checkpoint.tensors
+        self._stored = checkpoint.tensors
         self._quantised = {k: q for k, t in self._stored.items() if (q := quantised_within(t))}
         self._notes: list[str] = []
 

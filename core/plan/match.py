@@ -10,6 +10,7 @@ from ..adapters import COMPONENT_TITLES, Adapter, Layer, kinds
 from ..adapters.kinds import MisfitError, UnusableError
 from ..errors import RefusalError
 from ..families import Model
+from ..units import counted
 from . import match_faults as faults
 from .match_family import adapter_family, judge_family
 from .match_faults import Group, Unplaced
@@ -78,7 +79,7 @@ class Match:
         if entry.skip_unmatched or not blocking:
             return None
         count = sum(group.count for group in blocking)
-        heading = f"{count:,} of its {faults.layers(self.layer_count)} cannot be fused"
+        heading = f"{count:,} of its {counted(self.layer_count, 'layer')} cannot be fused"
         flag = "--skip-absent" if all(group.absent for group in blocking) else "--skip-unmatched"
         return RefusalError(
             "\n".join([heading, *map(str, blocking)]),

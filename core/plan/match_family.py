@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ..adapters import Adapter, Layer, kinds
 from ..families import Family, Model, likely_families
+from ..units import counted
 from . import match_faults as faults
 from .match_faults import Unplaced
 
@@ -43,7 +44,7 @@ def judge_family(model: Model, adapter: Adapter, unplaced: Sequence[Unplaced]) -
     problem = f"it was made for {title}, and the model is {main.title}"
     if 2 * len(misfits) > len(layers) or any(each.reason is faults.WRONG_SHAPE for each in misfits):
         example = min(misfits, key=lambda each: each.reason is not faults.WRONG_SHAPE)
-        evidence = f"No place for {faults.layers(len(misfits))}, such as {example}"
+        evidence = f"No place for {counted(len(misfits), 'layer')}, such as {example}"
         return Verdict(title, f"{problem}.\n{evidence}", tuple(unplaced))
     # Close relatives, such as Flux.1 and Chroma, share most layers, and people do swap their LoRAs.
     explained = faults.NO_PLACE._replace(cause=f"{problem[0].upper()}{problem[1:]}.")

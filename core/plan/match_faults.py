@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ..units import counted
+
 EXAMPLES = 3
 
 
@@ -67,15 +69,11 @@ class Group:
     absent: bool
 
     def __str__(self) -> str:
-        heading = f"{self.title} ({layers(self.count)})"
+        heading = f"{self.title} ({counted(self.count, 'layer')})"
         if self.absent:
             return f"{heading}, such as {self.examples[0]}"
         more = [f"and {self.count - EXAMPLES:,} more"] if self.count > EXAMPLES else []
         return "\n  ".join([f"{heading}. {self.cause}", *self.examples, *more])
-
-
-def layers(count: int) -> str:
-    return f"{count:,} layer{'' if count == 1 else 's'}"
 
 
 def grouped(unplaced: Sequence[Unplaced]) -> tuple[Group, ...]:

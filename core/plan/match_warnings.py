@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from ..adapters import Adapter, Layer, kinds
 from ..families import Model
-from .match_faults import layers
+from ..units import counted
 from .match_placement import Placement
 from .match_twins import twin_warning
 
@@ -38,7 +38,7 @@ def _about_alphas(placed: Sequence[Layer]) -> Iterator[str]:
     """Alphas are taken as written, even where the trainer computed with another."""
     if zeros := [layer for layer in placed if layer.alpha == 0 and kinds.size(layer).rank]:
         yield (
-            f"An alpha of 0 turns off the factors of {layers(len(zeros))}, such as "
+            f"An alpha of 0 turns off the factors of {counted(len(zeros), 'layer')}, such as "
             f"{zeros[0].name}, as in ComfyUI. kohya and LyCORIS would read it as the rank."
         )
     unscaled = (layer for layer in placed if layer.alpha is None and not layer.config)

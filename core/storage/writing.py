@@ -99,10 +99,6 @@ class FileWriter:
             _sync(stream)
         self._fragments.clear()
 
-    def close(self) -> None:
-        """Give up what is not written yet."""
-        self._fragments.clear()
-
 
 def _write_all(stream: FileIO, position: int, data: memoryview) -> None:
     stream.seek(position)

@@ -93,11 +93,11 @@ def _round(
 
 
 def _uniform(counter: int, count: int, device: torch.device) -> torch.Tensor:
-    mixed = torch.arange(count, dtype=torch.int32, device=device) + _signed(counter)
-    mixed = (mixed ^ (mixed >> 16 & 0xFFFF)) * _signed(HASH_FIRST)
-    mixed = (mixed ^ (mixed >> 15 & 0x1FFFF)) * _signed(HASH_SECOND)
+    mixed = torch.arange(count, dtype=torch.int32, device=device) + as_int32(counter)
+    mixed = (mixed ^ (mixed >> 16 & 0xFFFF)) * as_int32(HASH_FIRST)
+    mixed = (mixed ^ (mixed >> 15 & 0x1FFFF)) * as_int32(HASH_SECOND)
     return mixed.float() * 2.0**-32
 
 
-def _signed(value: int) -> int:
+def as_int32(value: int) -> int:
     return (value + 2**31) % 2**32 - 2**31

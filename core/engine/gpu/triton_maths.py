@@ -12,6 +12,7 @@ from ...dtypes import GRIDS, DType
 from ..lane import Codes
 from ..rounding import Pass
 from . import triton_kernels
+from .torch_maths import as_int32
 
 RANK_STEP = 32
 _FLAT_BLOCK = 4096
@@ -71,9 +72,8 @@ def launch(
     grid = grid_constants(out.dtype)
     dithered = 0 if not each.dither else 1 if each[:2] == (1, 1) else 2
     push = float(each.gain - 1)
-    signed_counter = (counter + 2**31) % 2**32 - 2**31
     shared = (
-        signed_counter,
+        as_int32(counter),
         push,
         each.dither,
         grid_constants(base.dtype)[0],
