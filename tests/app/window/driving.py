@@ -12,11 +12,13 @@ LEFT, PLAIN = Qt.MouseButton.LeftButton, Qt.KeyboardModifier.NoModifier
 
 def settle(window, seconds=120):
     """Run the event loop until no work or reply is left."""
-    deadline, quiet = time.monotonic() + seconds, 0
+    requests, deadline, quiet = window.session.requests, time.monotonic() + seconds, 0
     while quiet < 3:
         assert time.monotonic() < deadline, "the window never settled"
-        quiet = quiet + 1 if window.session.requests.wait(0.002) else 0
+        # A reply can ask for more work, which may be over before the next look.
+        asked, is_idle = dict(requests._newest), requests.wait(0.002)
         QApplication.processEvents()
+        quiet = quiet + 1 if is_idle and requests._newest == asked else 0
 
 
 def send_drop(window, paths, onto=None):
