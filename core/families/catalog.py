@@ -22,7 +22,7 @@ MAX_FILE_SIZE = 1 << 20
 MAX_NAMES = 10_000
 _REMEDY = "Correct this family file, or remove it."
 # These say what a family is, so a family that extends another states its own.
-_NOT_INHERITED = ("priority", "variants", "config", "gguf_architecture")
+_NOT_INHERITED = ("priority", "variants", "config", "gguf_architecture", "encoders")
 
 
 def user_folder() -> Path:

@@ -52,6 +52,9 @@ class Slot(_Table, frozen=True):
     layout: str = NATIVE
 
 
+_COMFY_SLOTS: dict[Role, Slot] = {"denoiser": Slot("model.diffusion_model."), "vae": Slot("vae.")}
+
+
 class Adapters(_Table, frozen=True):
     """What tells this family's adapters from others'."""
 
@@ -76,6 +79,7 @@ class Family(_Table, frozen=True, eq=False):
     optional: dict[str, Patterns] = field(default_factory=dict)
     variants: tuple[Variant, ...] = ()
     bundle: dict[Role, Slot] = field(default_factory=dict)
+    encoders: dict[Role, Slot] = field(default_factory=dict)
     config: Config | None = None
     adapters: Adapters = Adapters()
 
@@ -86,6 +90,14 @@ class Family(_Table, frozen=True, eq=False):
     def has_diffusers_names(self) -> bool:
         """Whether the native names are diffusers' own, so that only the packaging differs."""
         return DIFFUSERS in self.layouts and not self.program(DIFFUSERS)
+
+    @property
+    def slots(self) -> dict[Role, Slot]:
+        """The components that an all-in-one file can hold. Where the makers publish no such file,
+        they go where ComfyUI looks for them."""
+        if self.role != "denoiser":
+            return {}
+        return self.bundle or _COMFY_SLOTS | self.encoders
 
     def patterns(self) -> Iterator[str]:
         yield from self.blocks + self.sensitive + self.unmapped + self.widens + self.transposed

@@ -28,14 +28,6 @@ EMA = "ema"
 ROLES = (*COMPONENT_TITLES, EMA)
 
 _EMA_KEY = re.compile(r"(\w+_)?ema(_\w+)?\.")
-# Where ComfyUI looks, for families whose makers publish no all-in-one file.
-_USUAL_SLOTS = {
-    "denoiser": Slot("model.diffusion_model."),
-    "vae": Slot("vae."),
-    "clip_l": Slot("text_encoders.clip_l.transformer.", DIFFUSERS),
-    "clip_g": Slot("text_encoders.clip_g.transformer.", DIFFUSERS),
-    "t5": Slot("text_encoders.t5xxl.transformer.", DIFFUSERS),
-}
 _LOOSE_PREFIXES = {
     "vae": ("first_stage_model.", "vae."),
     "text": ("text_encoders.", "conditioner."),
@@ -205,10 +197,10 @@ def _slots(model: Model, role: str) -> Mapping[str, Slot]:
         remedy = "Convert the model to one file in the native layout first."
         problem = f"diffusers keeps the {_title(role)} in a folder of its own"
         raise RefusalError(problem, file=path, remedy=remedy)
-    slots: dict[str, Slot] = {str(name): slot for name, slot in main.family.bundle.items()}
-    if role not in (slots or _USUAL_SLOTS):
+    slots: dict[str, Slot] = {str(name): slot for name, slot in main.family.slots.items()}
+    if role not in slots:
         raise RefusalError(f"{main.title} has no place for a {_title(role)}", file=path)
-    return slots or _USUAL_SLOTS
+    return slots
 
 
 def _laid_out(component: Component, slot: Slot) -> dict[str, Stored]:

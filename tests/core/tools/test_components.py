@@ -95,6 +95,18 @@ def test_flux_becomes_an_all_in_one_file(files, parts):
     assert_same_tensors(load_file(files.out), expected)
 
 
+def test_an_encoder_goes_only_where_its_family_has_one(files, parts):
+    flux = files.save("flux", random_weights(flux_shapes(1, 1)))
+    sdxl = files.save("sdxl", sdxl_all_in_one(*parts.values()))
+    with pytest.raises(RefusalError, match="no place for a CLIP-G"):
+        convert(flux, files.out, take={"clip_g": sdxl})
+
+    t5 = state_of(build("t5"))
+    wan = files.save("wan", in_layout(state_of(build("wan")), "native"))
+    convert(wan, files.out, take={"t5": files.save("t5", t5)})
+    assert_same_tensors(under("text_encoders.umt5xxl.transformer.", load_file(files.out)), t5)
+
+
 def test_a_scaled_encoder_keeps_its_scales_and_marker(files):
     t5 = state_of(build("t5"))
     for key in [key for key in t5 if key.endswith("q.weight")]:
