@@ -11,6 +11,8 @@ from ..errors import RefusalError
 MAX_NODES = 20_000
 _MUTED, _BYPASSED = 2, 4
 _SUBGRAPH_INPUT, _SUBGRAPH_OUTPUT = "-10", "-20"
+_OWN_WIDGET = "-1"
+_WIDGET_TYPES = ("FLOAT", "INT", "STRING", "BOOLEAN", "COMBO", "COMFY_DYNAMICCOMBO_V3")
 _MAX_DEPTH = 16
 _LOADER = ("lora_name", "strength_model", "strength_clip")
 # The editor's format keeps a node's values by position, and the API's by name.
@@ -23,6 +25,8 @@ _WIDGETS = {
     ),
     "CheckpointLoaderSimple": ("ckpt_name",),
     "CheckpointLoader|pysssss": ("ckpt_name",),
+    "ImageOnlyCheckpointLoader": ("ckpt_name",),
+    "ComfySwitchNode": ("switch",),
     "UNETLoader": ("unet_name",),
     "UnetLoaderGGUF": ("unet_name",),
 }
@@ -40,7 +44,7 @@ class Node:
 
 
 def graph_of(document: Json) -> list[Node]:
-    """Raises `LookupError`, `TypeError` or `AttributeError` if it is no workflow."""
+    """Raises `LookupError`, `TypeError`, `ValueError` or `AttributeError` if it is no workflow."""
     if "nodes" in document:
         return _from_editor(document)
     for wrapper in ("prompt", "workflow"):
@@ -122,7 +126,7 @@ def _values(node: Json) -> Iterator[tuple[str, Any]]:
     if isinstance(values, dict):
         yield from values.items()
         return
-    names = _WIDGETS.get(node["type"], ())
+    names = _WIDGETS.get(node["type"]) or list(node.get("widgets_values_named") or ())
     for at, value in enumerate(values):
         yield names[at] if at < len(names) else f"#{at}", value
 
@@ -149,7 +153,7 @@ def _step(scope: _Scope, link: _Link) -> tuple[_Scope, _Link | None, Node | None
         port = next((p for p in scope.holder.get("inputs") or () if p["name"] == name), {})
         if outside := scope.outer.links.get(port.get("link")):
             return scope.outer, outside, None
-        return scope, None, _promoted(scope, link.slot)
+        return scope, None, _promoted(scope, name)
     if inner := scope.inner.get(link.origin):
         edge = (_SUBGRAPH_OUTPUT, link.slot)
         return inner, next((each for each in inner.links.values() if each[2:] == edge), None), None
@@ -169,13 +173,18 @@ def _step(scope: _Scope, link: _Link) -> tuple[_Scope, _Link | None, Node | None
     return scope, scope.links.get(ports[0].get("link")) if ports else None, None
 
 
-def _promoted(scope: _Scope, slot: int) -> Node | None:
-    """A value that the subgraph's node shows as its own, in the order of such inputs."""
+def _promoted(scope: _Scope, name: str) -> Node | None:
+    """The value of an input that the subgraph's node shows as its own. None leaves the value to
+    the node inside."""
     values = scope.holder.get("widgets_values") or ()
-    kinds = ("FLOAT", "INT", "STRING", "BOOLEAN", "COMBO")
-    slots = [at for at, port in enumerate(scope.graph["inputs"]) if port.get("type") in kinds]
-    if slot not in slots or not values:
-        return None
-    if len(values) != len(slots):
-        return Node("a subgraph's input")
-    return Node("Primitive", {"value": values[slots.index(slot)]})
+    if proxies := (scope.holder.get("properties") or {}).get("proxyWidgets"):
+        # These also list the widgets that are only shown, which hold no value of their own.
+        names = [widget if str(owner) == _OWN_WIDGET else None for owner, widget in proxies]
+    else:
+        names = [
+            port["name"] for port in scope.graph["inputs"] if port.get("type") in _WIDGET_TYPES
+        ]
+        if values and name in names and len(values) != len(names):
+            return Node("a subgraph's input")
+    shown = dict(zip(names, values, strict=False))
+    return Node("Primitive", {"value": shown[name]}) if name in shown else None

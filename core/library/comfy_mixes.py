@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from ..errors import RefusalError
 from ..plan.block_presets import read_weights
 from .comfy_graph import Node
+from .comfy_switches import bypass_switches, is_constant
 from .mixes import MAX_LORAS, Mix, Wanted, strength_of
 
 _MAX_SAMPLERS = 64
 _SAMPLER = re.compile(r"sampler|guider|detailer|ultimatesd", re.IGNORECASE)
-_CONSTANT = re.compile(r"primitive|constant|^(easy )?(float|string)$", re.IGNORECASE)
 _NOT_PROMPT = re.compile(r"model|latent|image|pixels|samples|vae|sigmas|clip", re.IGNORECASE)
 _MODEL_NAMES = ("ckpt_name", "unet_name")
 
@@ -23,6 +24,7 @@ _Row = tuple[Any, Any, Any]
 
 def workflow_mixes(nodes: list[Node]) -> list[Mix]:
     """One for each different chain, as Wan 2.2's pair of models has two."""
+    bypass_switches(nodes)
     samplers = [node for node in nodes if _SAMPLER.search(node.type) and "model" in node.links]
     if len(samplers) > _MAX_SAMPLERS:
         raise RefusalError(f"the workflow is over the limit of {_MAX_SAMPLERS} samplers")
@@ -45,11 +47,17 @@ def _mix(sampler: Node) -> Mix:
         if len(loras) > MAX_LORAS:
             raise RefusalError(f"the workflow is over the limit of {MAX_LORAS} LoRAs")
     first = on_model[0]
-    if not any(name in first.values for name in _MODEL_NAMES) and first.links:
+    if first.links and {*first.values, *first.links}.isdisjoint(_MODEL_NAMES):
         notes.append(f"The model comes from {first.type}, so LoRAs before that are not found.")
-    names = (first.values.get(name) for name in _MODEL_NAMES)
-    model = next((name for name in names if isinstance(name, str)), None)
-    return Mix(tuple(loras), model, tuple(notes))
+    return Mix(tuple(loras), _model_name(first), tuple(notes))
+
+
+def _model_name(loader: Node) -> str | None:
+    for port in _MODEL_NAMES:
+        with suppress(RefusalError):
+            if isinstance(name := _value(loader, port), str):
+                return name
+    return None
 
 
 def _chain(end: Node, port: str) -> list[Node]:
@@ -113,6 +121,6 @@ def _rows(node: Node) -> Iterator[_Row]:
 def _value(node: Node, name: str) -> Any:
     if (source := node.links.get(name)) is None:
         return node.values.get(name)
-    if source.links or not source.values or not _CONSTANT.search(source.type):
+    if not is_constant(source):
         raise RefusalError(f"its {name} is computed by {source.type}")
     return next(iter(source.values.values()))

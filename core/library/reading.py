@@ -63,7 +63,7 @@ def _from_json(text: str) -> list[Mix]:
         raise RefusalError(f"this is not valid JSON ({error})") from None
     try:
         nodes = graph_of(document)
-    except (LookupError, TypeError, AttributeError, RecursionError):
+    except (LookupError, TypeError, ValueError, AttributeError, RecursionError):
         nodes = []
     if not nodes:
         raise RefusalError("this JSON is not a ComfyUI workflow")

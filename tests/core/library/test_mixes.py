@@ -86,6 +86,57 @@ def test_only_loaders_that_reach_a_sampler_count():
     assert parse_mixes(flow.text()) == (Mix(loras, "xl\\base.safetensors"),)
 
 
+@pytest.mark.parametrize("is_on", [True, False])
+def test_a_switch_chooses_the_branch_and_the_strength(is_on):
+    flow = Editor()
+    base = flow.add("UNETLoader", "qwen", "default")
+    setting = flow.add("PrimitiveBoolean", not is_on, value=flow.add("PrimitiveBoolean", is_on))
+    fast = flow.add("LoraLoaderModelOnly", "fast", 1, model=base)
+    model = flow.add("ComfySwitchNode", not is_on, on_false=base, on_true=fast, switch=setting)
+    low, high = (flow.add("PrimitiveFloat", value) for value in (0.25, 0.75))
+    level = flow.add("ComfySwitchNode", is_on, on_false=low, on_true=high)
+    model = flow.add("LoraLoaderModelOnly", "ink", 1, model=model, strength_model=level)
+    muted = flow.add("LoraLoaderModelOnly", "muted", 1, mode=2, model=base)
+    model = flow.add("Any Switch (rgthree)", any_01=muted, any_02=model, any_03=base)
+    flow.sample(model, flow.add("CLIPLoader"))
+
+    on, off = (Wanted("fast", 1, 0), Wanted("ink", 0.75, 0)), (Wanted("ink", 0.25, 0),)
+    assert parse_mixes(flow.text()) == (Mix(on if is_on else off, "qwen"),)
+
+
+def test_a_computed_switch_is_named():
+    flow = Editor()
+    base = flow.add("UNETLoader", "qwen", "default")
+    fast = flow.add("LoraLoaderModelOnly", "fast", 1, model=base)
+    setting = flow.add("StringContains", True)
+    flow.sample(
+        flow.add("ComfySwitchNode", True, on_false=base, on_true=fast, switch=setting), base
+    )
+    [mix] = parse_mixes(flow.text())
+    assert not mix.loras and "ComfySwitchNode" in mix.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("values", "proxies", "name"),
+    [
+        (["outside"], None, "outside"),
+        ([None, "outside"], [["3", "seed"], ["-1", "unet_name"]], "outside"),
+        ([], [["1", "unet_name"]], "inside"),
+    ],
+)
+def test_a_subgraph_shows_a_value_as_its_own(values, proxies, name):
+    inner = Editor()
+    base = inner.add("UNETLoader", "inside", "default", unet_name=-10)
+    inner.sample(inner.add("LoraLoaderModelOnly", "ink", 1, model=base), inner.add("CLIPLoader"))
+    inputs = [{"name": "unet_name", "type": "COMBO"}]
+    subgraph = {"id": "uuid", "nodes": inner.nodes, "links": inner.links, "inputs": inputs}
+    flow = Editor()
+    flow.add("uuid", *values)
+    flow.nodes[0]["properties"] = {"proxyWidgets": proxies}
+    [mix] = parse_mixes(flow.text(definitions={"subgraphs": [subgraph]}))
+    assert mix.model == name
+
+
 def test_loader_inside_a_subgraph():
     inner = Editor()
     loader = inner.add("LoraLoaderModelOnly", "inside", 0.7, model=-10)
