@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 from typer import Exit
 
-from ...core.adapters.peft_config import CONFIG_FILE
 from ...core.aoa import slice_table
 from ...core.engine.executor import execute, rehearse
 from ...core.engine.team import launched_team
@@ -18,6 +17,7 @@ from ...core.plan.tool_documents import input_paths
 from ...core.plan.tool_jobs import Compare, ToolJob
 from ...core.recipes.files import check_name, save_recipe
 from ...core.storage import open_checkpoint
+from ...core.storage.checkpoint import ADAPTER_CONFIG
 from ...core.storage.staging import refuse_overwriting
 from .options import AnyJob, Running
 from .summaries import comparison_lines, report_lines, tool_lines
@@ -56,7 +56,7 @@ def run_tool_job(job: ToolJob, options: AnyJob, *, as_json: bool = False) -> Non
             file for path in input_paths(job) for file in (path, *open_checkpoint(path).paths)
         ]
         output = None if isinstance(job, Compare) else job.output
-        _check_side_paths(options, inputs, [output / CONFIG_FILE] if output else [])
+        _check_side_paths(options, inputs, [output / ADAPTER_CONFIG] if output else [])
     with progress_bar() as progress:
         report = run_tool(job, dry_run=options.dry_run, progress=progress)
     if options.save_recipe:

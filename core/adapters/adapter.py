@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,14 +11,15 @@ from typing import Any
 
 from ..errors import RefusalError
 from ..storage import Checkpoint, open_checkpoint
+from ..storage.checkpoint import ADAPTER_CONFIG, ADAPTER_STEM
 from ..storage.small_values import read_small
 from . import details, kinds
 from .dialects import address_of, name_dialect
 from .layer import Layer, Tensor
-from .peft_config import CONFIG_FILE, PeftConfigs, has_peft_names
+from .peft_config import PeftConfigs, has_peft_names, needs_config
 from .slots import NUMBERS, PLAIN, settle, split_key
 
-_BUNDLE = "bundle_emb."
+BUNDLE_PREFIX = "bundle_emb."
 _DIALECT_SAMPLES = 64
 # A model may have modules called "up", "down" or "b1", and parameters called "alpha".
 _NO_PROOF = PLAIN | {None, "alpha", "magnitude", "rescale", "a2", "b1", "b2", "bm"}
@@ -41,7 +42,7 @@ class Adapter:
         path = self.checkpoint.path
         if path is None:
             return self.checkpoint.name
-        if path.name.startswith("adapter_model."):
+        if path.name.startswith(f"{ADAPTER_STEM}."):
             return path.absolute().parent.name
         return path.absolute().name if path.is_dir() else path.stem
 
@@ -85,7 +86,7 @@ def open_adapter(source: str | PathLike[str] | Mapping[str, Any]) -> Adapter:
 
 def is_adapter(checkpoint: Checkpoint) -> bool:
     """Whether it holds changes to a model, of a known kind or not, and is not itself a model."""
-    if checkpoint.sets[0].stem == "adapter_model":
+    if checkpoint.sets[0].stem == ADAPTER_STEM:
         return True
     changes = others = 0
     for key in checkpoint.tensors:
@@ -110,42 +111,60 @@ def adapter_from(checkpoint: Checkpoint) -> Adapter:
         )
     configs = PeftConfigs(checkpoint)
     layers = _layers(checkpoint, configs)
-    bundled = (key for key in checkpoint.tensors if key.startswith(_BUNDLE))
-    names = (key.removeprefix(_BUNDLE).split(".string_to_")[0].rsplit(".", 1)[0] for key in bundled)
     every = configs.by_folder.values()
     obstacle = next(filter(None, (config.obstacle() for config in every)), None)
-    if not every and checkpoint.sets[0].stem == "adapter_model" and has_peft_names(checkpoint):
+    if not every and needs_config(checkpoint):
         obstacle = (
-            f"its {CONFIG_FILE} is missing, so its scale is unknown",
-            "Put that file beside it.",
+            f"its {ADAPTER_CONFIG} is missing, so its scale is unknown",
+            "Put the two in a folder of their own.",
         )
     fields = next((config.fields for config in every), {})
-    return Adapter(checkpoint, layers, fields, tuple(dict.fromkeys(names)), obstacle)
+    return Adapter(checkpoint, layers, fields, _embedding_names(checkpoint), obstacle)
 
 
-def _layers(checkpoint: Checkpoint, configs: PeftConfigs) -> tuple[Layer, ...]:
-    modules: dict[str, dict[str, Tensor]] = {}
-    strangers: dict[str, list[str]] = {}
+def _embedding_names(checkpoint: Checkpoint) -> tuple[str, ...]:
+    """From keys such as bundle_emb.NAME.clip_l and bundle_emb.NAME.string_to_param.*"""
+    names = []
+    for key in checkpoint.tensors:
+        if key.startswith(BUNDLE_PREFIX):
+            name, marker, _ = key.removeprefix(BUNDLE_PREFIX).partition(".string_to_")
+            names.append(name if marker else name.rsplit(".", 1)[0])
+    return tuple(dict.fromkeys(names))
+
+
+def _grouped(checkpoint: Checkpoint) -> tuple[dict[str, dict[str, Tensor]], dict[str, list[str]]]:
+    """Each module's tensors by slot, and its keys that have no slot of their own."""
+    modules: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    strangers: dict[str, list[str]] = defaultdict(list)
+
+    def place(module: str, slot: str, tensor: Tensor) -> None:
+        if slot in modules[module]:
+            strangers[module].append(tensor.key)
+        else:
+            modules[module][slot] = tensor
+
     unknown: list[tuple[str, str | None, Tensor]] = []
     for key, stored in checkpoint.tensors.items():
-        if key.startswith(_BUNDLE):
+        if key.startswith(BUNDLE_PREFIX):
             continue
         module, slot = split_key(key)
         if slot is None or slot in PLAIN:
             unknown.append((module, slot, Tensor(key, stored)))
-        elif modules.setdefault(module, {}).setdefault(slot, Tensor(key, stored)).key != key:
-            strangers.setdefault(module, []).append(key)
+        else:
+            place(module, slot, Tensor(key, stored))
     adapted = set(modules)
     for module, slot, tensor in unknown:
         # What lies under an adapted layer belongs to its kind, and may change what the rest means.
         owner = None if slot and module in adapted else _owner(module, adapted)
         if owner is None:
-            owner = module
-            tensors = modules.setdefault(module, {})
-            if tensors.setdefault(slot or "parameter", tensor) is tensor:
-                continue
-        strangers.setdefault(owner, []).append(tensor.key)
+            place(module, slot or "parameter", tensor)
+        else:
+            strangers[owner].append(tensor.key)
+    return modules, strangers
 
+
+def _layers(checkpoint: Checkpoint, configs: PeftConfigs) -> tuple[Layer, ...]:
+    modules, strangers = _grouped(checkpoint)
     small = {
         tensors[slot].key: tensors[slot].stored
         for tensors in modules.values()

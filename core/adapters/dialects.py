@@ -39,7 +39,7 @@ class _Prefix(NamedTuple):
     folder: str | None = None
 
 
-_PEFT = "base_model.model."
+PEFT_PREFIX = "base_model.model."
 _PREFIXES = {
     "lora_unet_": _Prefix("kohya", "denoiser"),
     "lora_unet__": _Prefix("Wan Fun", "denoiser"),
@@ -63,13 +63,13 @@ _PREFIXES = {
     "": _Prefix("unprefixed"),
 }
 _START = re.compile(
-    rf"(?:{re.escape(_PEFT)})?"
+    rf"(?:{re.escape(PEFT_PREFIX)})?"
     r"(?:text_encoders\.(?P<encoder>\w+)\.(?:transformer\.)?"
     rf"|(?P<known>{'|'.join(map(re.escape, sorted(_PREFIXES, key=len, reverse=True)))}))"
 )
 _CLIP = re.compile(r"text_model[._]|encoder[._]layers[._]|text_projection|embeddings[._]")
 _T5 = re.compile(r"encoder[._](block[._]|embed_tokens|final_layer_norm)|shared$")
-_OLD_DIFFUSERS = re.compile(r"(?:\.processor)?\.(to_q|to_k|to_v|to_out|add_[kv]_proj)_lora$")
+_OLD_DIFFUSERS = re.compile(r"(?:\.processor)?\.(to_q|to_k|to_v|to_out|add_[kv]_proj)(?:_lora)?$")
 _XLABS = re.compile(r"\.processor\.(qkv|proj)_lora([12]?)$")
 _TRAINERS = {"musubi": "musubi-tuner", "ai-toolkit": "ai-toolkit", "simpletuner": "SimpleTuner"}
 _MUSUBI_NETWORKS = ("wan", "framepack", "qwen_image", "flux_2", "zimage", "hv_1_5", "kandinsky")
@@ -80,18 +80,20 @@ def address_of(name: str) -> Address:
     assert start  # the empty prefix matches any name
     module = name[start.end() :]
     if encoder := start["encoder"]:
-        role = encoder if encoder in COMPONENT_TITLES else "t5" if "t5" in encoder else "text"
-        return Address(start[0], module, False, role, None)
+        role = encoder if encoder in COMPONENT_TITLES else "text"
+        is_t5 = "t5" in encoder or _T5.match(module)
+        return Address(start[0], module, False, "t5" if is_t5 else role, None)
     known = start["known"]
     _, role, folder = _PREFIXES[known]
     if start[0] != known and folder == "transformer":
         role = folder = None  # GPT-2 and its kin have a module of this name
+    module = module.removeprefix(PEFT_PREFIX)  # a peft model saved as a pipeline's component
     if role == "text":
         if _CLIP.match(module):
             role = "clip_l" if folder == "text_encoder" else "clip_g"
         elif _T5.match(module):
             role = "t5"
-    if module.endswith("_lora"):
+    if module.endswith("_lora") or ".processor." in module:
         module = _from_processor(module, role)
     return Address(known, module, known.endswith("_"), role, folder)
 
@@ -124,7 +126,7 @@ def name_dialect(keys: Iterable[str], metadata: Mapping[str, str]) -> str:
 
 
 def _dialect_of(key: str) -> str:
-    if key.startswith(_PEFT):
+    if key.startswith(PEFT_PREFIX):
         return "peft"
     if _XLABS.search(key.rsplit(".", 2)[0]):
         return "XLabs"

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from ..errors import RefusalError
 from ..storage import Checkpoint
+from ..storage.checkpoint import ADAPTER_CONFIG, ADAPTER_STEM
 from ..storage.json_files import read_json_object
 from .details import json_object
-from .dialects import Address
+from .dialects import PEFT_PREFIX, Address
 
-CONFIG_FILE = "adapter_config.json"
-_METADATA_ENTRY = "lora_adapter_metadata"
+METADATA_ENTRY = "lora_adapter_metadata"
 _TYPES = ("LORA", "LOHA", "LOKR", "IA3", "OFT", "BOFT", "TRAINABLE_TOKENS")
 _MOVED_BASE = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
 _MOVED_BASE_REMEDY = (
@@ -22,6 +23,11 @@ _MOVED_BASE_REMEDY = (
 )
 _DEPENDS_ON_INPUT = ("alora_invocation_tokens", "arrow_config")
 _UNSUPPORTED = ("use_qalora", "use_bdlora", "layer_replication")
+_DEFAULT_ALPHA = 8
+_LANGUAGE_MODEL = re.compile(
+    re.escape(PEFT_PREFIX)
+    + r"(model\.(layers|decoder|language_model|visual)|language_model|(transformer\.)?h|lm_head)\."
+)
 _PLAIN_NAME = re.compile(r"[\w.]+")
 _MAX_PATTERN = 500
 _MOST_REPEATS = 5
@@ -58,6 +64,8 @@ class PeftConfig:
         self.fields = dict(fields)
         if "alpha" in fields:  # LoHa and LoKr
             self.fields["lora_alpha"] = fields["alpha"]
+        if fields.get("peft_type") in ("LORA", "LOHA", "LOKR"):
+            self.fields.setdefault("lora_alpha", _DEFAULT_ALPHA)
         if self.fields.get("lora_alpha") is not None:
             _number("lora_alpha", self.fields["lora_alpha"], file)
         feedforward = fields.get("feedforward_modules")
@@ -133,17 +141,14 @@ class PeftConfigs:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.by_folder: dict[str, PeftConfig] = {}
-        if path := checkpoint.path:
-            beside = (path if path.is_dir() else path.parent) / CONFIG_FILE
-            # A LoRA in a downloads folder does not own a configuration that happens to lie there.
-            own = path.is_dir() or path.name.startswith("adapter_model.")
-            if (own or has_peft_names(checkpoint)) and beside.is_file():
-                self.by_folder[""] = PeftConfig(read_json_object(beside), str(beside))
-                return
-        if text := checkpoint.metadata.get(_METADATA_ENTRY):
+        path = checkpoint.path
+        if beside := _own_config(checkpoint):
+            self.by_folder[""] = PeftConfig(read_json_object(beside), str(beside))
+            return
+        if text := checkpoint.metadata.get(METADATA_ENTRY):
             if (entries := json_object(text)) is None:
                 raise RefusalError(
-                    f"its metadata entry {_METADATA_ENTRY} is not a JSON object, so its scale is "
+                    f"its metadata entry {METADATA_ENTRY} is not a JSON object, so its scale is "
                     "unknown",
                     file=path,
                 )
@@ -157,9 +162,35 @@ class PeftConfigs:
         if config := self.by_folder.get(address.folder or "?"):
             return config.for_module(address.module)
         if config := self.by_folder.get(""):
-            return config.for_module(name.removeprefix("base_model.model."))
+            return config.for_module(name.removeprefix(PEFT_PREFIX))
         return {}
 
 
+def _own_config(checkpoint: Checkpoint) -> Path | None:
+    """A LoRA in a downloads folder does not own a configuration that happens to lie there."""
+    if (path := checkpoint.path) is None:
+        return None
+    folder = path if path.is_dir() else path.parent
+    if not (folder / ADAPTER_CONFIG).is_file():
+        return None
+    if folder == path or path.name.startswith(f"{ADAPTER_STEM}."):
+        return folder / ADAPTER_CONFIG
+    is_taken = any(folder.glob(f"{ADAPTER_STEM}.*"))
+    return folder / ADAPTER_CONFIG if has_peft_names(checkpoint) and not is_taken else None
+
+
+def needs_config(checkpoint: Checkpoint) -> bool:
+    """Whether only peft loads this file, which takes the scale from its configuration.
+
+    Trainers of diffusion models publish peft's names alone, meant for loaders that scale by 1.
+    """
+    if checkpoint.path is None or not has_peft_names(checkpoint):
+        return False
+    if checkpoint.sets[0].stem == ADAPTER_STEM:
+        return True
+    keys = checkpoint.tensors
+    return any(map(_LANGUAGE_MODEL.match, keys)) and not any(k.endswith(".alpha") for k in keys)
+
+
 def has_peft_names(checkpoint: Checkpoint) -> bool:
-    return any(key.startswith("base_model.model.") for key in checkpoint.tensors)
+    return any(key.startswith(PEFT_PREFIX) for key in checkpoint.tensors)

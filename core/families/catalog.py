@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import tomllib
 from collections.abc import Mapping
 from functools import lru_cache
 from itertools import islice
@@ -11,8 +10,8 @@ from typing import Any
 
 import msgspec
 
-from ..errors import RefusalError, refusing_os_errors
-from ..user_files import config_folder
+from ..errors import RefusalError
+from ..user_files import config_folder, read_toml
 from . import formulas, programs
 from .family import NATIVE, Config, Family
 from .patterns import spelled_out
@@ -66,14 +65,7 @@ def _files_in(folder: Path) -> dict[str, Path]:
 
 
 def _read(name: str, path: Path) -> dict[str, Any]:
-    with refusing_os_errors(path, "read it"), path.open("rb") as file:
-        content = file.read(MAX_FILE_SIZE + 1)
-    try:
-        if len(content) > MAX_FILE_SIZE:
-            raise ValueError(f"it is over {MAX_FILE_SIZE:,} bytes")
-        table = tomllib.loads(content.decode("utf-8-sig"))
-    except (ValueError, RecursionError) as error:
-        raise RefusalError(f"cannot read it as TOML: {error}", file=path, remedy=_REMEDY) from error
+    table = read_toml(path, MAX_FILE_SIZE)
     if isinstance(role := table.get("role"), str):
         table["role"] = role.lower()
     return table | {"name": name, "file": str(path)}

@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..storage import folders
+from ..storage.checkpoint import ADAPTER_CONFIG, CONFIG
 from .items import Item, Stamp
 
 SIDECARS = (".json", ".civitai.info", ".txt")
@@ -22,7 +23,7 @@ _APP_FOLDERS = {
     *("stable-diffusion", "lora", "lycoris"),
 }
 _NEVER = {"__pycache__", "node_modules", "python_embeded", "site-packages", "venv"}
-_FOLDER_MARKS = {folders.PIPELINE, "config.json", "adapter_config.json"}
+_FOLDER_MARKS = {folders.PIPELINE, CONFIG, ADAPTER_CONFIG}
 
 Listing = Mapping[str, os.DirEntry[str]]
 """A folder's entries by their names in lower case."""

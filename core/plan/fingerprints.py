@@ -7,12 +7,13 @@ from hashlib import sha256
 
 from ..errors import refusing_os_errors
 from ..storage import Checkpoint, InputFile
+from ..storage.checkpoint import ADAPTER_CONFIG, CONFIG
 
 _WHOLE_UP_TO = 4 << 20
 _HEAD = 1 << 20
 _MAX_HEADER = 100_000_000
 _SAMPLE, _SAMPLES, _FEWEST_SAMPLES = 4096, 128, 8
-_CONFIGS = ("config.json", "adapter_config.json")
+_CONFIGS = (CONFIG, ADAPTER_CONFIG)
 
 
 def fingerprint(checkpoint: Checkpoint) -> str | None:

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from ..adapters import Adapter, Layer, kinds
+from ..adapters.dialects import PEFT_PREFIX
 from ..families import Model
+from ..storage.checkpoint import ADAPTER_CONFIG
 from ..units import counted
 from .match_placement import Placement
 from .match_twins import twin_warning
@@ -42,18 +44,13 @@ def _about_alphas(placed: Sequence[Layer]) -> Iterator[str]:
             f"{zeros[0].name}, as in ComfyUI. kohya and LyCORIS would read it as the rank."
         )
     unscaled = (layer for layer in placed if layer.alpha is None and not layer.config)
-    if any(layer.name.startswith("base_model.model.") for layer in unscaled):
+    if any(layer.name.startswith(PEFT_PREFIX) for layer in unscaled):
         yield (
-            "It has peft's names but no adapter_config.json, so its alpha is taken to equal its "
-            "rank, as in ComfyUI. If you have that file, put it beside the LoRA."
+            f"It has peft's names but no {ADAPTER_CONFIG}, so its alpha is taken to equal its "
+            "rank, as in ComfyUI and diffusers. If you have that file, put it beside the LoRA."
         )
     if placed[0].trained_with("split_qkv"):
         yield (
             "It was trained with split_qkv, which saves attention layers at a third or a quarter "
             "of their trained strength. They are fused as saved, as ComfyUI loads them."
-        )
-    if placed[0].trained_with("rs_lora") and any("a1" in layer.tensors for layer in placed):
-        yield (
-            "It was trained with rs_lora, which GLoRA leaves out of its saved alpha. Multiply the "
-            "strength by the square root of the rank to get the trained effect."
         )

@@ -12,6 +12,8 @@ from .gguf_files.header import Header
 from .tensors import InputFile, MemoryTensor, Stored, storage_size
 
 CONFIG = "config.json"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_STEM = "adapter_model"
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,7 +68,7 @@ class Checkpoint:
     def paths(self) -> list[Path]:
         """Every file that it was read from."""
         weights = [file.path for file in self.files]
-        peft_configs = {path.with_name("adapter_config.json") for path in weights}
+        peft_configs = {path.with_name(ADAPTER_CONFIG) for path in weights}
         return [*weights, *self.side_files.values(), *filter(Path.is_file, peft_configs)]
 
     def set_of(self, key: str) -> WeightSet | None:

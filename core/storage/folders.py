@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ..errors import RefusalError, refusing_os_errors
-from .checkpoint import CONFIG
+from .checkpoint import ADAPTER_CONFIG, ADAPTER_STEM, CONFIG
 from .json_files import read_json_object
 from .safetensors_format import SUFFIXES, read_start
 
@@ -16,7 +16,7 @@ SHARD = re.compile(r"-\d{5}-of-\d{5,6}(?=\.)")
 RANK = re.compile(r"shard-\d{5}-")
 PIPELINE = "model_index.json"
 PICKLE_SUFFIXES = (".bin", ".ckpt", ".pt", ".pth")
-LIBRARY_STEMS = ("model", "diffusion_pytorch_model", "pytorch_model", "adapter_model")
+LIBRARY_STEMS = ("model", "diffusion_pytorch_model", "pytorch_model", ADAPTER_STEM)
 MAX_SIDE_FILES = 2_000
 
 _SIDE_FILE = re.compile(
@@ -119,4 +119,4 @@ def _names_code(path: Path) -> bool:
 
 
 def is_model_folder(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in (CONFIG, PIPELINE, "adapter_config.json"))
+    return any((folder / name).is_file() for name in (CONFIG, PIPELINE, ADAPTER_CONFIG))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ..errors import RefusalError, naming_file, refusing_os_errors
 from . import folders
-from .checkpoint import CONFIG, Checkpoint, WeightSet
+from .checkpoint import ADAPTER_CONFIG, CONFIG, Checkpoint, WeightSet
 from .codecs.conventions import fold_scales
 from .gguf_files.header import MAGIC
 from .gguf_files.opening import open_gguf
@@ -27,9 +27,7 @@ def open_checkpoint(location: str | PathLike[str]) -> Checkpoint:
 
 
 def _open(path: Path) -> Checkpoint:
-    if path.name in (CONFIG, folders.PIPELINE, "adapter_config.json") or (
-        SHARD_NAME.fullmatch(path.name)
-    ):
+    if path.name in (CONFIG, folders.PIPELINE, ADAPTER_CONFIG) or (SHARD_NAME.fullmatch(path.name)):
         path = InputFile.at(path).path.parent
     if not path.is_dir():
         if read_start(path).startswith(MAGIC):

@@ -7,6 +7,7 @@ from functools import partial
 from typing import NamedTuple, Unpack
 
 from ..adapters import Adapter, Layer, open_adapter
+from ..adapters.adapter import BUNDLE_PREFIX
 from ..adapters.kinds.difference import Difference
 from ..engine.lane import Lane
 from ..errors import RefusalError
@@ -109,9 +110,9 @@ def convert_lora(
                 file=job.lora,
                 remedy="`tensorweld lora merge` makes a plain LoRA of it, and reports the error.",
             )
-    if bundled := {
-        k: t for k, t in adapter.checkpoint.tensors.items() if k.startswith("bundle_emb.")
-    }:
+    if adapter.embeddings:
+        tensors = adapter.checkpoint.tensors
+        bundled = {key: each for key, each in tensors.items() if key.startswith(BUNDLE_PREFIX)}
         if dialect == "peft":
             problem = "it bundles prompt embeddings, which diffusers does not load"
             raise RefusalError(problem, file=job.lora, remedy="`tensorweld lora merge` drops them.")

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from ..adapters.dialects import PEFT_PREFIX
 from ..adapters.update import Factors
 from ..engine.devices import Device
 from ..engine.lane import Lane
@@ -25,7 +26,7 @@ from .lora_files import Made, Spill, Step
 from .low_rank import BAND, Goal, Spectrum, Streamed, sum_of_squares
 from .peft_settings import Settings, rank_settings
 from .stacking import Overlap, find_overlaps, stacked
-from .targets import PEFT_PREFIX, Target
+from .targets import Target
 
 MAX_WHOLE = 1 << 24
 """The most values of a difference that is stored whole."""

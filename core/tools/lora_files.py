@@ -13,7 +13,7 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from ..adapters.peft_config import CONFIG_FILE
+from ..adapters.peft_config import METADATA_ENTRY
 from ..dtypes import DType
 from ..engine.arrays import code_type
 from ..engine.devices import Device
@@ -29,14 +29,13 @@ from ..plan.planner import make_plan
 from ..plan.recipe import Recipe
 from ..plan.tool_jobs import LORA_DTYPES, Combine, ConvertLora, Extract, LoraJob, Resize
 from ..storage import Checkpoint, FileTensor, InputFile, Stored, WeightSet
+from ..storage.checkpoint import ADAPTER_CONFIG, ADAPTER_STEM
 from ..storage.json_files import json_bytes
 from ..storage.staging import Destination
 from ..storage.tensors import quantised_within
 from .lanes import Running, map_on_lanes, plain_model
-from .peft_settings import METADATA_ENTRY, Settings, as_metadata
+from .peft_settings import Settings, as_metadata
 from .reports import LayerResult, ToolReport
-
-_STEM = "adapter_model"
 
 
 class Spilled(NamedTuple):
@@ -168,8 +167,8 @@ def _destination(lora: LoraFile, size: int) -> Destination:
         )
     inputs = [file.path for each in lora.inputs.values() for file in each.files]
     inputs += [path for each in lora.inputs.values() for path in each.side_files.values()]
-    names = [f"{_STEM}.safetensors", CONFIG_FILE, *lora.side_files] if is_folder(job) else None
-    return Destination(job.output, 2 * size, inputs, job.force, names)
+    names = [f"{ADAPTER_STEM}.safetensors", ADAPTER_CONFIG, *lora.side_files]
+    return Destination(job.output, 2 * size, inputs, job.force, names if is_folder(job) else None)
 
 
 class _UnwantedError(Exception): ...
@@ -208,11 +207,11 @@ def _write(
     metadata[RECIPE] = record_of(job, lora.inputs)
     sides: dict[str, Path | bytes] = {}
     if is_folder(job):
-        sides = {**lora.side_files, CONFIG_FILE: json_bytes(next(iter(settings.values())))}
+        sides = {**lora.side_files, ADAPTER_CONFIG: json_bytes(next(iter(settings.values())))}
     elif settings:
         metadata |= as_metadata(settings)
     files = tuple(file for each in lora.inputs.values() for file in each.files)
-    sets = (WeightSet(stem=_STEM, metadata=_with_rank(metadata, ranks)),)
+    sets = (WeightSet(stem=ADAPTER_STEM, metadata=_with_rank(metadata, ranks)),)
     recipe = Recipe(
         output=job.output, force=job.force, resources=replace(job.resources, device="cpu")
     )

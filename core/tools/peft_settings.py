@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-METADATA_ENTRY = "lora_adapter_metadata"
+from ..adapters.peft_config import METADATA_ENTRY
 
 Settings = Mapping[str, Any]
 

@@ -10,8 +10,9 @@ from typing import Any, Unpack
 import numpy as np
 
 from ..adapters import Adapter, Layer, kinds, open_adapter
+from ..adapters.dialects import PEFT_PREFIX
 from ..adapters.kinds.lora import EMBEDDING, LORA, LowRank
-from ..adapters.peft_config import CONFIG_FILE, PeftConfigs
+from ..adapters.peft_config import PeftConfigs
 from ..adapters.update import Factors
 from ..engine.devices import Device
 from ..engine.lane import Lane
@@ -23,13 +24,13 @@ from ..plan.casting import FLOAT_TYPES
 from ..plan.patches import Patch
 from ..plan.tool_jobs import Resize
 from ..storage import storage_size
+from ..storage.checkpoint import ADAPTER_CONFIG
 from .exporting import factor_room
 from .lanes import Running, cpu_lanes, map_on_lanes
 from .lora_files import LoraFile, Made, Spill, Step, is_folder, usual_type, write_lora
 from .low_rank import Goal, Spectrum
 from .peft_settings import Settings, rank_settings
 from .reports import CurvePoint, ToolReport
-from .targets import PEFT_PREFIX
 
 CURVE_SHARES = (0.5, 0.7, 0.8, 0.9, 0.95, 0.98, 0.99, 0.999)
 _USE_MERGE = "`tensorweld lora merge --rank` makes a plain LoRA of it."
@@ -58,7 +59,7 @@ def resize(job: Resize, *, dry_run: bool = False, **running: Unpack[Running]) ->
         usual_type=usual_type(checkpoint),
         settings=partial(_settings, configs, [layer for layer, _ in pairs]),
         metadata=checkpoint.metadata,
-        side_files={n: path for n, path in checkpoint.side_files.items() if n != CONFIG_FILE},
+        side_files={n: path for n, path in checkpoint.side_files.items() if n != ADAPTER_CONFIG},
     )
     return write_lora(lora, dry_run, running)
 

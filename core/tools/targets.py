@@ -6,13 +6,12 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from ..adapters.dialects import PEFT_PREFIX
 from ..adapters.layer import as_matrix
 from ..errors import RefusalError
 from ..families import DIFFUSERS, NATIVE, Component, Model
 from ..families.patterns import underscored
 from ..geometry import Mosaic
-
-PEFT_PREFIX = "base_model.model."
 
 _TABLE = re.compile(
     r"(^|\.)(embed_(tokens|positions)|(word|token|token_type|position)_embeddings?|wte|wpe|shared"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from math import sqrt
 
 from ...geometry import Shape
 from ..layer import Layer, Tensor, as_matrix
@@ -69,8 +70,16 @@ def _fit(layer: Layer, site: Site) -> list[Change]:
     if mid and (mid.shape[:2] != (rank, rank) or down.matrix_shape[1] != inputs):
         raise disagreeing(layer)
     box = box_for((outputs, inputs, *(mid or down).shape[2:]), site)
-    operation = Generalised(into, back, LowRank(up, down, layer.scale(rank), mid))
+    # Unlike LyCORIS's other kinds, it saves an alpha that leaves rs_lora's root of the rank out.
+    scale = layer.scale(rank) * (sqrt(rank) if layer.trained_with("rs_lora") else 1)
+    operation = Generalised(into, back, LowRank(up, down, scale, mid))
     return [Change(operation, box=box, turned=site.transposed)]
 
 
-GLORA = Kind("GLoRA", forms("a1 a2 b1 b2", "| bm"), _fit, _size)
+def _remark(layer: Layer) -> str | None:
+    if layer.trained_with("rs_lora"):
+        return "Its GLoRA layers are scaled as in training, with rs_lora. ComfyUI ignores that."
+    return None
+
+
+GLORA = Kind("GLoRA", forms("a1 a2 b1 b2", "| bm"), _fit, _size, _remark)

@@ -12,6 +12,7 @@ from tensorweld.core import RefusalError, fuse
 from tensorweld.core.adapters import open_adapter
 from tests.support.adapters import assert_fused, factors, fused, matched, train, weights_of
 from tests.support.flux import flux_shapes, random_weights
+from tests.support.models import build, in_layout, state_of
 
 H = 16
 QKV, LINEAR1 = "double_blocks.0.img_attn.qkv.weight", "single_blocks.0.linear1.weight"
@@ -63,6 +64,8 @@ def with_rows(base, key, rows, update):
             QKV.replace("qkv", "proj"),
             slice(0, H),
         ),
+        ("diffusers", "unet.transformer_blocks.0.attn.processor.to_k", PEFT, QKV, KEYS),
+        ("diffusers", "unet.base_model.model.transformer_blocks.0.attn.to_k", PEFT, QKV, KEYS),
         ("peft", "base_model.model.transformer_blocks.0.attn.to_k", PEFT, QKV, KEYS),
         ("ComfyUI", "diffusion_model.double_blocks.0.img_attn.qkv", ("lora_B", "lora_A"), QKV, ALL),
         ("ComfyUI", "diffusion_model.single_blocks.0.linear1_qkv", KOHYA, LINEAR1, ALL),
@@ -259,3 +262,37 @@ def test_alpha_is_taken_as_written(tmp_path, flux, metadata, alpha, scale, warni
 
     torch.testing.assert_close(fused(flux, file)[QKV], flux[QKV] + scale * product.float())
     assert warning in matched(flux, file).warnings[0]
+
+
+def test_comfys_short_name_for_an_only_text_encoder_finds_t5(flux):
+    prefix, module = "text_encoders.t5xxl.transformer.", "encoder.block.0.layer.0.SelfAttention.q"
+    key = f"{prefix}{module}.weight"
+    base = flux | {key: torch.randn(4, 6)}
+    lora, product = factors(f"text_encoders.transformer.{module}", 4, 6)
+    assert_fused(fused(base, lora), base, {key: base[key] + product})
+
+
+def test_separate_projections_land_in_a_fused_flux_3():
+    native = in_layout(state_of(build("flux3")), "native")
+    base = dict(native)
+    for block in [key.removesuffix("q_proj.weight") for key in native if "q_proj" in key]:
+        base[f"{block}qkv.weight"] = torch.cat([base.pop(f"{block}{p}_proj.weight") for p in "qkv"])
+    lora, product = factors("diffusion_model.single_blocks.1.k_proj", 32, 32)
+    expected = with_rows(base, "single_blocks.1.qkv.weight", slice(32, 64), product)
+    assert_fused(fused(base, lora), base, expected)
+
+
+def test_pefts_names_without_a_configuration_are_scaled_as_diffusers_does(tmp_path):
+    model = small_flux()
+    base, module = weights_of(model), "transformer_blocks.0.attn.to_k"
+    lora = factors(module, H, H, 4, PEFT)[0]
+    file = tmp_path / "published.safetensors"
+    save_file({f"base_model.model.{key}": value for key, value in lora.items()}, file)
+    # Another adapter's files lie beside it.
+    (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA", "lora_alpha": 64}')
+    (tmp_path / "adapter_model.safetensors").touch()
+    model.load_lora_adapter(lora, prefix=None)
+    model.fuse_lora()
+    model.unload_lora()
+
+    assert_fused(fused(base, file), base, model.state_dict())

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 import transformers
-from peft import LoraConfig
+from peft import LoraConfig, PeftModel
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
@@ -235,3 +235,47 @@ def test_two_adapters_with_different_tokenizers_are_refused(tmp_path):
         (tmp_path / name / "tokenizer.json").write_text(name)
     with pytest.raises(RefusalError, match="first has rows for a different one"):
         fuse(tmp_path / "base", [(tmp_path / "first", 1), (tmp_path / "second", 1)], tmp_path / "o")
+
+
+def test_a_renamed_adapter_needs_its_configuration(tmp_path):
+    tuned = peft_adapter(saved_model(tmp_path), lora(), tmp_path / "lora")
+    file = (tmp_path / "lora" / "adapter_model.safetensors").rename(tmp_path / "chat.safetensors")
+    with pytest.raises(RefusalError, match="scale is unknown"):
+        fused_folder(tmp_path / "base", file, tmp_path / "out")
+
+    (tmp_path / "lora" / "adapter_config.json").rename(tmp_path / "adapter_config.json")
+    result = fused_folder(tmp_path / "base", file, tmp_path / "out")
+    base = load_file(tmp_path / "base" / "model.safetensors")
+    assert_fused(result, base, tuned.merge_and_unload().state_dict())
+
+
+def test_a_configuration_without_an_alpha_has_pefts_default(tmp_path):
+    model = saved_model(tmp_path)
+    peft_adapter(model, lora(), tmp_path / "lora")
+    config = {"peft_type": "LORA", "r": 2, "target_modules": ["q_proj"]}
+    (tmp_path / "lora" / "adapter_config.json").write_text(json.dumps(config))
+    fuse_and_compare(tmp_path, PeftModel.from_pretrained(model, tmp_path / "lora"))
+
+
+@pytest.mark.parametrize("is_turned", [True, False])
+def test_qwen3_vl_experts_stored_either_way_round(tmp_path, is_turned):
+    rope = {"rope_type": "default", "mrope_section": [1, 1, 0], "rope_theta": 1e4}
+    experts = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 6}
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 8, "num_heads": 2}
+    config = transformers.Qwen3VLMoeConfig(
+        text_config=SMALL | experts | {"rope_parameters": rope, "head_dim": 4},
+        vision_config=vision | {"out_hidden_size": 16, "deepstack_visual_indexes": [0]},
+    )
+    model = transformers.Qwen3VLMoeForConditionalGeneration(config)
+    config.save_pretrained(tmp_path / "base")
+    base = weights_of(model)
+    # The published files have [experts, in, out], and transformers turns them as it loads.
+    turned = {k: v.mT.contiguous() for k, v in base.items() if is_turned and ".experts." in k}
+    save_file(base | turned, tmp_path / "base" / "model.safetensors")
+    targets = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+    tuned = peft_adapter(model, lora(target_parameters=targets), tmp_path / "lora")
+
+    fused_folder(tmp_path / "base", tmp_path / "lora", tmp_path / "out")
+
+    loaded = type(model).from_pretrained(tmp_path / "out")
+    assert_fused(weights_of(loaded), base, tuned.merge_and_unload().state_dict())

@@ -6,6 +6,7 @@ import pytest
 import torch
 from lycoris import LycorisNetwork, create_lycoris
 from lycoris.functional import boft
+from lycoris.modules.glora import GLoRAModule
 from lycoris.modules.ia3 import IA3Module
 from lycoris.modules.locon import LoConModule
 from lycoris.modules.lokr import LokrModule
@@ -163,7 +164,7 @@ def test_full_lokr_ignores_alpha():
 
 
 @pytest.mark.parametrize(
-    ("kind", "options"), [(LoConModule, {}), (LokrModule, {"full_matrix": True})]
+    ("kind", "options"), [(LoConModule, {}), (LokrModule, {"full_matrix": True}), (GLoRAModule, {})]
 )
 def test_rs_lora(tmp_path, kind, options):
     layer, file = nn.Linear(12, 12, bias=False), tmp_path / "adapter.safetensors"
@@ -175,7 +176,7 @@ def test_rs_lora(tmp_path, kind, options):
     save_file(module.state_dict(prefix="lycoris_x."), file, metadata)
 
     assert_fused(fused(base, file), base, {"x.weight": layer(torch.eye(12)).T})
-    assert ("ComfyUI" in str(matched(base, file).warnings)) == (kind is LokrModule)
+    assert ("ComfyUI" in str(matched(base, file).warnings)) == (kind is not LoConModule)
 
 
 def test_lokr_with_a_side_larger_than_a_tile():

@@ -41,6 +41,8 @@ CONFIGS = {
     "lora": lora(EVERY),
     "rslora": lora(EVERY, use_rslora=True),
     "dora": lora(EVERY, use_dora=True),
+    "mica": lora(init_lora_weights="mica"),
+    "nora": lora(init_lora_weights="nora"),
     "patterns": lora(
         FLAT,
         rank_pattern={"wide": 2, "^conv.*": 6},
