@@ -9,7 +9,7 @@ import numpy as np
 from ..dtypes import DType
 from .arrays import Array, as_codes, assign, on_host
 from .cpu.lane import KERNEL_GRIDS, NO_UPDATE
-from .lane import Codes, Lane, Product
+from .lane import Codes, Lane, Product, expanded
 from .rounding import Pass, Tally, round_tile
 
 
@@ -48,12 +48,11 @@ def round_cell(
     """As `Lane.round`, which knows no `best`. `row` is the length of the cell's rows."""
     if rounding != "best" or update is None or out.dtype is DType.F32:
         return lane.round(base, update, out, rounding, counter)
-    update = lane.expand(update) if isinstance(update, Product) else update
     base = Codes(lane.to_host("host base", base.array), base.dtype)
     codes = out.array
     if not on_host(codes):
         codes = as_codes(lane.buffer("levels", codes.nbytes), out.dtype)
-    update = lane.to_host("host update", update)
+    update = lane.to_host("host update", expanded(lane, update))
     tally = round_on_host(lane, base, update, Grid(out.dtype), codes, rounding, counter, row)
     if codes is not out.array:
         assign(out.array, codes)

@@ -134,3 +134,7 @@ class Lane(ABC):
         self, base: Codes, update: Product | Array | None, out: Codes, rounding: str, counter: int
     ) -> Tally:
         """Write base + update to `out`, which must not overlap `base`."""
+
+
+def expanded(lane: Lane, update: Product | Array) -> Array:
+    return lane.expand(update) if isinstance(update, Product) else update

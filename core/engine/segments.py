@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from itertools import pairwise
-from math import prod
+from math import inf, prod
 from typing import Any, NamedTuple
 
 from ..adapters.update import Factors
@@ -43,8 +43,18 @@ class Segment:
         edges = (rows * index // count * self.row for index in range(count + 1))
         return [range(start, stop) for start, stop in pairwise(edges)]
 
-    def update(self, lane: Lane, cell: range) -> Product | Array | None:
-        return self.patched.update(lane, self.values, cell) if self.patched else None
+    def update(self, lane: Lane, cell: range, factor: float = 1.0) -> Product | Array | None:
+        """The patches' sum, times `factor`."""
+        if not self.patched:
+            return None
+        update = self.patched.update(lane, self.values, cell)
+        if factor != 1:
+            update *= factor
+        return update
+
+    def bound(self, lane: Lane) -> float:
+        """No element of the update is larger. This is far cheaper than the update."""
+        return inf if self.patched else 0.0
 
 
 class _LowRankSegment(Segment):
@@ -55,21 +65,33 @@ class _LowRankSegment(Segment):
     ) -> None:
         super().__init__(start, values, strips[0].applied.matrix[1], patched)
         self._strips = strips
-        self._stack: Shared[Any] = Shared()
+        self._stacks: dict[float, Shared[Any]] = {}
+        self._bound: Shared[float] = Shared()
 
-    def update(self, lane: Lane, cell: range) -> Product | Array | None:
+    def update(self, lane: Lane, cell: range, factor: float = 1.0) -> Product | Array | None:
         if cell.start % self.row or cell.stop % self.row:
-            return super().update(lane, cell)
-        stack = self._stack.get(lane, lambda: lane.stack(list(self._factors(lane))))
+            return super().update(lane, cell, factor)
+        shared = self._stacks.setdefault(factor, Shared())
+        stack = shared.get(lane, lambda: lane.stack(list(self._factors(lane, factor))))
         return Product(stack, range(cell.start // self.row, cell.stop // self.row))
 
-    def _factors(self, lane: Lane) -> Iterator[Factors]:
+    def bound(self, lane: Lane) -> float:
+        return self._bound.get(lane, lambda: sum(map(_largest_possible, self._factors(lane))))
+
+    def _factors(self, lane: Lane, factor: float = 1.0) -> Iterator[Factors]:
         for span, first, applied in self._strips:
             factors = applied.update(lane)
             assert isinstance(factors, Factors)
             top = (first + self.start - span.start) // self.row
             up = factors.up[top : top + self.values.size // self.row]
-            yield Factors(up, factors.down, factors.scale * applied.patch.strength)
+            yield Factors(up, factors.down, factors.scale * applied.patch.strength * factor)
+
+
+def _largest_possible(factors: Factors) -> float:
+    """By Cauchy and Schwarz, with room for the product's own rounding."""
+    up, down = factors.up, factors.down
+    squared = float((up * up).sum(1).max()) * float((down * down).sum(0).max())
+    return 1.001 * abs(factors.scale) * squared**0.5
 
 
 def segments(mosaic: Mosaic, patched: PatchedTensors) -> Iterator[Segment]:

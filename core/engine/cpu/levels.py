@@ -8,7 +8,18 @@ import numpy as np
 from numba import njit
 
 from ..rounding import CHUNK
-from .floats import add32, add_product, f32, i32, reinterpret, tapered, uniform, value_of, xor32
+from .floats import (
+    add32,
+    add_product,
+    f32,
+    i32,
+    neighbour,
+    reinterpret,
+    tapered,
+    uniform,
+    value_of,
+    xor32,
+)
 
 _BATCH = 128
 """Groups fitted side by side, so that loops run along vectors."""
@@ -99,10 +110,7 @@ def round_to_levels(
             place = place if place > low else low
             place = place if place < high else high
             nudge = tapered(delta * inverse) * push + f32(dither) * uniform(add32(first, i32(i)))
-            chosen = np.rint(place + nudge if delta != 0 else place)
-            below, above = np.floor(place), np.ceil(place)
-            chosen = chosen if chosen > below else below
-            chosen = chosen if chosen < above else above
+            chosen = neighbour(place, nudge if delta != 0 else f32(0))
             results[i] = np.int8(i32(chosen))
             miss = chosen * step - exact
             chunk_along = add_product(chunk_along, miss, delta)

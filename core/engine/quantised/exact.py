@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from bisect import bisect_right
-from collections.abc import Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from math import gcd
 from typing import TYPE_CHECKING, NamedTuple
@@ -17,9 +17,9 @@ from ...storage.codecs import BlockCodec, ScaledCodec
 from ...storage.codecs.scaled import SCALE, ZERO, as_matrix
 from ...storage.tensors import CODES, storage_size
 from ..arrays import Array
-from ..lane import Codes, Lane, Product
+from ..lane import Codes, Lane, Product, expanded
 from ..rounding import first_counter
-from ..segments import segments
+from ..segments import Segment, segments
 from ..values import TILE_SLOT, read_codes, read_mosaic
 from .decoding import host_floats, multipliers, numbers, read_grid, unscale
 
@@ -62,6 +62,14 @@ class Exact:
         ends = [len(cells) * index // count for index in range(count + 1)]
         self.tiles: list[Cells] = [cells[start:stop] for start, stop in pairwise(ends)]
 
+    @property
+    def is_scaled_run(self) -> bool:
+        """Whether the base is one stretch of scaled codes, with no zero points."""
+        source = self._source
+        if not isinstance(source, QuantisedTensor):
+            return False
+        return isinstance(source.codec, ScaledCodec) and ZERO not in source.parts
+
     def counter(self, cell: range) -> int:
         return (first_counter(self.tiler.seed, self.weight.key) + cell.start) % 2**32
 
@@ -96,28 +104,37 @@ class Exact:
             values *= np.float32(factor)
         return values
 
-    def update(self, lane: Lane, cell: range) -> Array | None:
-        """On the lane's device. The caller may change it."""
+    def update(self, lane: Lane, cell: range, factor: float = 1.0) -> Product | Array | None:
+        """On the lane's device, and times `factor`."""
         total = None
-        for segment in self._segments[bisect_right(self._starts, cell.start) - 1 :]:
-            start = max(cell.start, segment.start)
-            stop = min(cell.stop, segment.start + segment.values.size)
-            if start >= cell.stop:
-                break
-            part = segment.update(lane, range(start - segment.start, stop - segment.start))
-            part = lane.expand(part) if isinstance(part, Product) else part
-            if stop - start == len(cell):
+        for segment, span in self._covering(cell):
+            part = segment.update(lane, span, factor)
+            if len(span) == len(cell):
                 return part
             if part is not None:
                 if total is None:
                     total = lane.scratch("update", len(cell))
                     total[...] = 0
-                total[start - cell.start : stop - cell.start] = part
+                total[segment.start + span.start - cell.start :][: len(span)] = expanded(lane, part)
         return total
 
     def host_update(self, lane: Lane, cell: range) -> np.ndarray | None:
         update = self.update(lane, cell)
-        return None if update is None else lane.to_host("host update", update)
+        return None if update is None else lane.to_host("host update", expanded(lane, update))
+
+    def bound(self, lane: Lane, cell: range) -> float:
+        """No element of the cell's update is larger."""
+        return float(np.max([segment.bound(lane) for segment, _ in self._covering(cell)]))
+
+    def _covering(self, cell: range) -> Iterator[tuple[Segment, range]]:
+        """The segments in a cell, each with its own span of it."""
+        first, stop = (
+            bisect_right(self._starts, cell.start) - 1,
+            bisect_left(self._starts, cell.stop),
+        )
+        for segment in self._segments[first:stop]:
+            end = min(cell.stop - segment.start, segment.values.size)
+            yield segment, range(max(0, cell.start - segment.start), end)
 
     def _in_source(self, span: range) -> range:
         offset = self.weight.mosaic.pieces[0].offset

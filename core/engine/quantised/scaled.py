@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from functools import partial
 from itertools import count
+from math import inf
 
 import numpy as np
 
-from ...dtypes import DType
+from ...dtypes import GRIDS, DType
 from ...storage import MemoryTensor
 from ...storage.codecs import ScaledCodec
 from ...storage.codecs.scaled import RECIPROCAL, ZERO
@@ -15,12 +16,12 @@ from ..arrays import Array, assign, on_host
 from ..cpu.lane import KERNEL_GRIDS
 from ..cpu.levels import widen_range
 from ..grids import Grid, round_cell, round_on_host
-from ..lane import Codes, Lane
+from ..lane import Codes, Lane, Product, expanded
 from ..rounding import Tally
 from ..updates import Shared
 from .decoding import encode_grid, multipliers, spread
-from .exact import Cells, Exact
-from .scales import INT8_BOUNDS, Scales, choose_scales
+from .exact import Base, Cells, Exact
+from .scales import INT8_BOUNDS, Scales, choose_scales, old_scales, safe_reach
 
 
 class ScaledEncoder:
@@ -35,6 +36,7 @@ class ScaledEncoder:
         self._groups = codec.groups(exact.weight.mosaic.shape)
         self._surveys: list[Shared[np.ndarray]] = [Shared() for _ in exact.tiles]
         self._unclaimed = count()
+        self._old_scales: Shared[Scales] = Shared()
         self._scales: Shared[Scales] = Shared()
         self._waiting: dict[int, np.ndarray] = {}
 
@@ -67,9 +69,7 @@ class ScaledEncoder:
     ) -> Tally:
         """With one scale, this is the plain type's rounding in units of that scale."""
         exact, unit = self.exact, multipliers(self._codec, scales.scales).item()
-        update = exact.update(lane, cell)
-        if update is not None:
-            update *= 1 / unit
+        update = exact.update(lane, cell, 1 / unit)
         base, factor = exact.base(lane, stored, cells, cell)
         if factor != unit:
             values = lane.scratch("rescaled", len(cell))
@@ -108,36 +108,65 @@ class ScaledEncoder:
             part = self._surveyed(lane, index)
             own = reach[:, self._groups.bands(cells[0]).start :][:, : part.shape[1]]
             np.maximum(own, part, out=own)
-        return choose_scales(lane, self.exact, self._codec, reach)
+        return choose_scales(lane, self._codec, self._old(lane), reach)
 
     def _surveyed(self, lane: Lane, index: int) -> np.ndarray:
         return self._surveys[index].get(lane, partial(self._survey, lane, index))
 
+    def _old(self, lane: Lane) -> Scales:
+        return self._old_scales.get(lane, partial(old_scales, lane, self.exact, self._codec))
+
     def _survey(self, lane: Lane, index: int) -> np.ndarray:
-        """How far the groups in one tile go below zero and above it."""
+        """How far the groups in one tile go below zero and above it.
+
+        The update is the costly part, so cells that cannot outgrow their scales are left out.
+        """
         exact, groups, cells = self.exact, self._groups, self.exact.tiles[index]
-        stored = exact.read(lane, cells)
         bands = groups.bands(range(cells[0].start, cells[-1].stop))
         reach = np.zeros((2, len(bands), groups.grid[1]), np.float32)
-        for cell in cells:
-            update = exact.update(lane, cell)
-            base, factor = exact.base(lane, stored, cells, cell)
-            if lane.xp is not np and groups.grid == (1, 1):
-                reach = np.maximum(reach, _device_reach(lane, base, factor, update))
+        old = Scales(*(each[bands.start : bands.stop] for each in self._old(lane)))
+        safe = safe_reach(self._codec, old)
+        bounds = [inf if np.isnan(safe).all() else exact.bound(lane, cell) for cell in cells]
+        if exact.is_scaled_run and np.all(self._top(old) + np.max(bounds) <= safe):
+            return reach
+        stored = exact.read(lane, cells)
+        for cell, bound in zip(cells, bounds, strict=True):
+            own = groups.bands(cell)
+            own = slice(own.start - bands.start, own.stop - bands.start)
+            base = exact.base(lane, stored, cells, cell)
+            if bound < inf and np.all(self._reach(lane, cell, base, None) + bound <= safe[own]):
                 continue
-            widen_range(
-                lane.to_host("numbers", base.array),
-                KERNEL_GRIDS[base.dtype],
-                factor,
-                None if update is None else lane.to_host("host update", update),
-                tuple(groups),
-                cell.start // groups.columns,
-                reach[:, groups.bands(cell).start - bands.start :],
-            )
+            found = self._reach(lane, cell, base, exact.update(lane, cell))
+            np.maximum(reach[:, own], found, out=reach[:, own])
         if stored is not None and self._is_worth_holding(stored, index):
             held = lane.host_bytes(stored.nbytes).view(stored.dtype)
             held[:] = stored
             self._waiting[cells[0].start] = held
+        return reach
+
+    def _top(self, scales: Scales) -> np.ndarray:
+        """The largest magnitude that codes can stand for."""
+        codes = self._codec.codes
+        largest = -INT8_BOUNDS[0] if codes is DType.I8 else GRIDS[codes].largest
+        return largest * multipliers(self._codec, scales.scales)
+
+    def _reach(
+        self, lane: Lane, cell: range, base: Base, update: Product | Array | None
+    ) -> np.ndarray:
+        groups, (codes, factor) = self._groups, base
+        update = None if update is None else expanded(lane, update)
+        if lane.xp is not np and groups.grid == (1, 1):
+            return _device_reach(lane, codes, factor, update)
+        reach = np.zeros((2, len(groups.bands(cell)), groups.grid[1]), np.float32)
+        widen_range(
+            lane.to_host("numbers", codes.array),
+            KERNEL_GRIDS[codes.dtype],
+            factor,
+            None if update is None else lane.to_host("host update", update),
+            tuple(groups),
+            cell.start // groups.columns,
+            reach,
+        )
         return reach
 
     def _is_worth_holding(self, stored: Array, index: int) -> bool:

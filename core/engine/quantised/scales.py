@@ -31,11 +31,28 @@ class Scales(NamedTuple):
     zeros: np.ndarray
 
 
-def choose_scales(lane: Lane, exact: Exact, codec: ScaledCodec, reach: np.ndarray) -> Scales:
-    """`reach` is how far each group goes below zero and above it."""
-    below, above = reach
+def old_scales(lane: Lane, exact: Exact, codec: ScaledCodec) -> Scales:
+    """NaN for the groups that have none to keep."""
     old = _inherited(lane, exact, codec, SCALE)
     zeros = _inherited(lane, exact, codec, ZERO) if codec.zero_type else np.zeros_like(old)
+    return Scales(old, zeros)
+
+
+def safe_reach(codec: ScaledCodec, old: Scales) -> np.ndarray:
+    """For each group, a magnitude up to which it is sure to keep its scale. NaN if there is none."""
+    if codec.codes is DType.I8:
+        # A new zero point would need the true range on both sides.
+        limit = np.nan if codec.zero_type else INT8_BOUNDS[1] + _INT8_SLACK
+    else:
+        limit = reach_of(tuple(GRIDS[codec.codes]))
+    units = multipliers(codec, old.scales)
+    is_plain = np.isfinite(units) & (units > 0) & (old.zeros == 0)
+    return np.where(is_plain, units * np.float32(limit * (1 - 1e-5)), np.float32(np.nan))
+
+
+def choose_scales(lane: Lane, codec: ScaledCodec, inherited: Scales, reach: np.ndarray) -> Scales:
+    """`reach` is how far each group goes below zero and above it."""
+    (old, zeros), (below, above) = inherited, reach
     unit, largest = multipliers(codec, old), reach.max(0)
     fits = np.isfinite(unit) & (unit != 0) & np.isfinite(zeros)
     is_offset = codec.zero_type is not None and codec.codes is DType.I8

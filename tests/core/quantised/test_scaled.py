@@ -6,6 +6,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from tensorweld.core import RefusalError, convert, fuse, inspect, remap
+from tensorweld.core.engine.quantised.exact import Exact
 from tests.core.quantised.conventions import CONVENTIONS, E4M3, text_tensor
 from tests.support.flux import exact_update, flux_shapes, random_lora, random_weights
 from tests.support.measures import assert_same_tensors, kept_and_noise, same_bits
@@ -218,3 +219,18 @@ def test_a_renamed_tensor_cannot_take_a_scales_name(tmp_path):
     (tmp_path / "map.aoa").write_text(f"bias -> {KEY}_scale")
     with pytest.raises(RefusalError, match="both a tensor and another's scale"):
         remap(tmp_path / "model.sft", tmp_path / "map.aoa", tmp_path / "out.sft")
+
+
+@every_convention
+@pytest.mark.parametrize("share", [0.001, 0.03, 0.3])
+def test_bounding_the_update_chooses_the_scales_of_a_full_survey(
+    run, convention, share, monkeypatch
+):
+    shapes = {KEY: (2100, 1056)}
+    model = convention.quantise(uneven_weights(shapes))
+    stack = [(random_lora(shapes, 2, 0.02 * share), -0.8), (random_lora(shapes, 1, 1e-6), 1)]
+    bounded = run(model, stack, rounding="nearest")
+    bounded = {key: tensor.clone() for key, tensor in bounded.items()}
+    monkeypatch.setattr(Exact, "bound", lambda *_: float("inf"))
+    assert_same_tensors(run(model, stack, rounding="nearest"), bounded)
+    assert not run.report.clipped
