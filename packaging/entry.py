@@ -4,7 +4,7 @@ import os
 import sys
 from pathlib import Path
 
-from platformdirs import user_cache_path
+from tensorweld.core.user_files import cache_folder
 
 # A windowed program has no streams on Windows.
 for name in ("stdout", "stderr"):
@@ -17,7 +17,7 @@ if "LD_LIBRARY_PATH_ORIG" in os.environ:
     os.environ["LD_LIBRARY_PATH"] = os.environ["LD_LIBRARY_PATH_ORIG"]
 
 # numba ties a cached kernel to the executable, and Windows has two.
-caches = user_cache_path("tensorweld", appauthor=False)
+caches = cache_folder()
 os.environ.setdefault("NUMBA_CACHE_DIR", str(caches / "kernels" / Path(sys.executable).stem))
 os.environ["NUMBA_CACHE_LOCATOR_CLASSES"] = "kernel_cache.Locator"
 os.environ.setdefault("TRITON_CACHE_DIR", str(caches / "triton"))

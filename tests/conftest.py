@@ -8,6 +8,13 @@ import pytest
 os.environ.setdefault("QT_QPA_PLATFORM", "offscreen")
 
 
+def _move_user_folders(patch, home):
+    """These are the variables that platformdirs reads, so child processes follow too."""
+    for kind in ("CACHE", "CONFIG", "DATA", "STATE"):
+        patch.setenv(f"XDG_{kind}_HOME", str(home / kind.lower()))
+    patch.setenv("WIN_PD_OVERRIDE_LOCAL_APPDATA", str(home))
+
+
 @pytest.fixture(autouse=True, scope="session")
 def private_settings(tmp_path_factory):
     """Tests neither see nor change the user's families and settings."""
@@ -15,9 +22,15 @@ def private_settings(tmp_path_factory):
         # Downloads are worth keeping, and would otherwise follow the cache folder.
         cache = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
         patch.setenv("HF_HOME", os.environ.get("HF_HOME", str(cache / "huggingface")))
-        for kind in ("CACHE", "CONFIG", "DATA", "STATE"):
-            patch.setenv(f"XDG_{kind}_HOME", str(tmp_path_factory.mktemp(kind.lower())))
+        _move_user_folders(patch, tmp_path_factory.mktemp("home"))
         yield
+
+
+@pytest.fixture
+def own_home(tmp_path_factory, monkeypatch):
+    """Settings, caches and a log that no other test shares."""
+    _move_user_folders(monkeypatch, home := tmp_path_factory.mktemp("home"))
+    return home
 
 
 @pytest.fixture(scope="session")

@@ -9,13 +9,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from platformdirs import user_data_path
-
+from ..folders import share_folder
 from .identity import NAME, RESOURCES, SUMMARY, TITLE, file_types
 
 
 def install(command: Sequence[str]) -> Path:
-    share = user_data_path()
+    share = share_folder()
     for name, content in shared_files(command).items():
         (share / name).parent.mkdir(parents=True, exist_ok=True)
         (share / name).write_bytes(content)
@@ -24,7 +23,7 @@ def install(command: Sequence[str]) -> Path:
 
 
 def uninstall() -> None:
-    share = user_data_path()
+    share = share_folder()
     for name in shared_files([NAME]):
         (share / name).unlink(missing_ok=True)
     _refresh(share)

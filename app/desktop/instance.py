@@ -18,7 +18,6 @@ from PySide6.QtWidgets import QWidget
 from .identity import NAME
 from .log import log
 
-_PATIENCE_SECONDS = 10.0
 _RETRY_SECONDS = 0.05
 MAX_MESSAGE = 1 << 22
 _TAKEN = b"\n"
@@ -42,8 +41,10 @@ class Instance:
         self._lock.setStaleLockTime(0)  # stale when its process is gone, however long it ran
         self._server: QLocalServer | None = None
 
-    def hand_over(self, files: Sequence[Path], patience: float = _PATIENCE_SECONDS) -> bool:
-        """Whether a running window took the files. If not, this process should open one."""
+    def hand_over(self, files: Sequence[Path], patience: float) -> bool:
+        """Whether a running window took the files. If not, this process should open one.
+
+        `patience` is in seconds."""
         message = json.dumps([str(path.absolute()) for path in files]).encode() + b"\n"
         deadline = time.monotonic() + patience
         while not self._lock.tryLock(0):

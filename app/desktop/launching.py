@@ -14,11 +14,13 @@ from .identity import NAME
 from .instance import Instance
 from .log import log, start_log
 
+PATIENCE_SECONDS = 10.0
+
 
 def launch(files: Sequence[Path]) -> int:
     """Give the files to the running window, or else open one. Gives the exit status."""
     with closing(Instance()) as instance:
-        if instance.hand_over(files):
+        if instance.hand_over(files, PATIENCE_SECONDS):
             return 0
         start_log()
         log.info("Started. Files given: %d", len(files))

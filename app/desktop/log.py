@@ -7,8 +7,7 @@ from contextlib import suppress
 from logging.handlers import RotatingFileHandler
 from pathlib import Path
 
-from platformdirs import user_log_path
-
+from ..folders import state_folder
 from .identity import NAME
 
 MAX_BYTES = 1_000_000
@@ -18,7 +17,7 @@ log = logging.getLogger(NAME)
 
 
 def log_file() -> Path:
-    return user_log_path(NAME, appauthor=False) / f"{NAME}.log"
+    return state_folder() / "log" / f"{NAME}.log"
 
 
 def start_log() -> None:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+# Both pyqtgraph and numba import this, on different threads, and Python can fail if they meet.
+import colorama  # noqa: F401
 from PySide6.QtCore import QObject, Qt, Signal
 
 from .state.requests import Requests

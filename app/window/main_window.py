@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from PySide6.QtCore import QMimeData, QSize, Qt, QTimer
+from PySide6.QtCore import QMimeData, QSize, Qt
 from PySide6.QtGui import (
     QCloseEvent,
     QDragEnterEvent,
@@ -36,7 +36,18 @@ from .widgets.lazy import LazyPage
 from .widgets.lora_stack import LoraStack
 from .widgets.messages import MessageList
 from .widgets.output_bar import OutputBar
-from .widgets.parts import STRETCH, Label, button, column, framed, is_agreed, row, splitter, styled
+from .widgets.parts import (
+    STRETCH,
+    Label,
+    button,
+    column,
+    delay,
+    framed,
+    is_agreed,
+    row,
+    splitter,
+    styled,
+)
 from .widgets.welcome import Welcome
 
 _GAP = 10
@@ -95,12 +106,10 @@ class MainWindow(QMainWindow):
         self._restore_layout()
         QApplication.styleHints().colorSchemeChanged.connect(self._follow_theme)
 
-        self._idle = QTimer(self, singleShot=True, interval=_IDLE_MS)
-        self._idle.timeout.connect(self.warm_up)
+        self._idle = delay(self, _IDLE_MS, self.warm_up)
         self._is_warm = False
         link.watch(self._wait_for_idle, *Topic)
-        keeping = QTimer(self, singleShot=True, interval=_KEEP_MS)
-        keeping.timeout.connect(session.document.keep_copy)
+        keeping = delay(self, _KEEP_MS, session.document.keep_copy)
         link.watch(keeping.start, Topic.RECIPE, Topic.DOCUMENT)
         link.watch(self._show_page, Topic.RECIPE, Topic.INPUTS, Topic.JOB, Topic.DOCUMENT)
         link.watch(self._show_notices, Topic.NOTICES)
@@ -134,7 +143,7 @@ class MainWindow(QMainWindow):
         self.library.hide()
         if settings.show_library:
             # The window is painted first.
-            QTimer.singleShot(1, self, lambda: self.library_switch.setChecked(True))
+            delay(self, 1, lambda: self.library_switch.setChecked(True)).start()
 
     def _remember_layout(self) -> None:
         settings, size = self.session.settings, self.normalGeometry().size()

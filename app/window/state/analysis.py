@@ -113,11 +113,12 @@ class Analysis:
 
     def show_difference(self, job: Compare, comparison: Comparison) -> None:
         def work(request: Request) -> None:
-            from ....core.analysis.sections import arrange
+            # Through the package: another thread may be importing it, which could deadlock.
+            from ....core.analysis import sections
             from ....core.families import open_model
 
             keys = comparison.changed or tuple(comparison.tensors)
-            found = Difference(comparison, keys, arrange(open_model(job.first), keys))
+            found = Difference(comparison, keys, sections.arrange(open_model(job.first), keys))
             request.reply(self._set_difference, found)
 
         self._requests.submit("difference", work, self._failed)

@@ -7,10 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from platformdirs import user_state_path
-
 from ....core.errors import RefusalError
 from ....core.plan.recipe import Recipe
+from ...folders import state_folder
 from .requests import Request
 from .topics import Announce, Topic
 from .wording import Message
@@ -27,7 +26,7 @@ class Document:
         self._saved = Recipe()
         self.path: Path | None = None
         self._before_opening: Recipe | None = None
-        self._copy = user_state_path("tensorweld", appauthor=False) / "unsaved.toml"
+        self._copy = state_folder() / "unsaved.toml"
         aside = self._copy.with_stem("last-session")
         with suppress(OSError):
             self._copy.replace(aside)

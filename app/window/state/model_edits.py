@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ....core.adapters import COMPONENT_TITLES
-from ....core.families import Family
 from ....core.plan.components import EMA, keys_of
 from ....core.plan.model_edits import Components, Merge, MergeEntry
 from ....core.plan.recipe import Recipe
@@ -32,16 +31,6 @@ METHODS = {
     "dare-ties": Method("DARE-TIES", "DARE, where the signs agree.", True, True),
 }
 FATES = {"keep": "Keep", "strip": "Leave out", "only": "Save alone"}
-# For families whose files describe no all-in-one layout.
-_ENCODERS = {
-    "chroma": ("t5",),
-    "cosmos2": ("t5",),
-    "flux1": ("clip_l", "t5"),
-    "hidream": ("clip_l", "clip_g", "t5"),
-    "hunyuan_video": ("clip_l",),
-    "ltx_video": ("t5",),
-    "wan": ("t5",),
-}
 
 
 def with_method(merge: Merge, method: str) -> Merge:
@@ -63,16 +52,11 @@ class Part(NamedTuple):
     size: str
 
 
-def _addable(family: Family | None) -> tuple[str, ...]:
-    if family is None or family.role != "denoiser":
-        return ()
-    return tuple(family.bundle) or ("vae", *_ENCODERS.get(family.name, ()))
-
-
 def parts_of(opened: OpenModel, edits: Components) -> list[Part]:
     model, tensors = opened.model, opened.checkpoint.tensors
     own = [each.role for each in model.components if each.role != "other"]
-    offered = [*_addable(model.components[0].family), *edits.take, *edits.strip, *edits.dtypes]
+    family = model.components[0].family
+    offered = [*(family.slots if family else ()), *edits.take, *edits.strip, *edits.dtypes]
     parts = []
     for role in dict.fromkeys((*own, *offered, *filter(None, [edits.only]), EMA)):
         keys, title = keys_of(model, role), COMPONENT_TITLES.get(role, "EMA weights")

@@ -173,16 +173,14 @@ class Opener:
 
     def _bring(self, read: Callable[[], Sequence[Mix]]) -> None:
         session = self._session
-        model, items = (
-            session.inputs.model,
-            () if session.shelf.is_scanning else session.shelf.items,
-        )
+        model = session.inputs.model
 
         def work(request: Request) -> None:
             from ....core.library import Library, resolve, saved_folders
 
             mixes = read()
-            known = items or Library(saved_folders()).scan(cancel=request.superseded)
+            # The library's own list may be behind the folders, and a scan reads only what is new.
+            known = Library(saved_folders()).scan(cancel=request.superseded)
             found = [(mix, resolve(mix, known, model and model.model)) for mix in mixes]
             request.reply(self._place_mix, found, 0)
 

@@ -61,6 +61,7 @@ class Requests:
         self._newest: dict[str, Request] = {}
         self._waiting: dict[str, Request] = {}
         self._busy: set[str] = set()
+        self.submitted = 0
         self.is_closed = False
 
     def submit(
@@ -73,6 +74,7 @@ class Requests:
             return
         with self._changed:
             self.cancel(topic)
+            self.submitted += 1
             self._newest[topic] = self._waiting[topic] = Request(work, failed, self._post)
             if topic not in self._busy:
                 self._busy.add(topic)
@@ -90,9 +92,10 @@ class Requests:
             return self._changed.wait_for(lambda: not self._busy, seconds)
 
     def close(self) -> None:
+        """Work that has yet to begin still runs, as it may be saving a file."""
         self.is_closed = True
-        for topic in list(self._newest):
-            self.cancel(topic)
+        for request in self._newest.values():
+            request.superseded.set()
         self.wait()
 
     def _serve(self, topic: str) -> None:

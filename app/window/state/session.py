@@ -8,14 +8,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
-import platformdirs
-
 from ....core.engine.report import Fidelity
 from ....core.errors import RefusalError, refusing_os_errors
 from ....core.plan.casting import DTYPES
 from ....core.plan.recipe import AoaSource, Recipe
 from ....core.plan.tool_jobs import Compare
 from ....core.storage.staging import refuse_overwriting
+from ...folders import example_folder
 from .analysis import Analysis
 from .document import Document
 from .inputs import Files, Inputs
@@ -158,8 +157,7 @@ class Session:
         def work(request: Request) -> None:
             from ....core.example import make_example
 
-            folder = platformdirs.user_data_path("tensorweld", appauthor=False) / "example"
-            request.reply(self.open, make_example(folder))
+            request.reply(self.open, make_example(example_folder()))
 
         self.requests.submit("example", work, self.complain)
 
@@ -230,6 +228,7 @@ class Session:
 
     def _set_inputs(self, inputs: Inputs) -> None:
         if inputs != self.inputs or list(inputs.loras) != list(self.inputs.loras):
+            self.requests.cancel("forecast")
             self.inputs, self.forecasts = inputs, {}
             self._announce(Topic.INPUTS)
         # A recipe or a mix names its model before that is open, so the output could not follow.

@@ -105,6 +105,8 @@ def _verb(recipe: Recipe) -> str:
 
 def _readiness(session: Session) -> Status:
     recipe, preview, verb = session.recipe, session.preview, _verb(session.recipe)
+    if session.opener.arriving:
+        return Status(Message("muted", "Reading…"), verb=verb)
     if recipe.model is None and not recipe.loras:
         return Status(Message("muted", "Drop a model and its LoRAs."))
     if recipe.model is None:
@@ -116,6 +118,8 @@ def _readiness(session: Session) -> Status:
             return Status(Message("error", f"{title} cannot be fused as it is. See its card."))
     if not enabled and verb == "Fuse":
         return Status(Message("muted", "Add a LoRA, or choose another type or layout."))
+    if preview.recipe.model != recipe.model:
+        return Status(Message("muted", "Planning…"), verb=verb)
     refusal = preview.refusal
     if isinstance(refusal, OutputExistsError) and preview.recipe.output == recipe.output:
         message = Message("warning", "The output already exists.", actions=(_RENAME,))

@@ -36,7 +36,7 @@ from ..state.wording import plain_tip
 from ..theme import colours, icon, small_font
 from .controls import SearchBox
 from .messages import MessageList
-from .parts import STRETCH, Hint, Label, button, column, framed, menu_button, row, styled
+from .parts import STRETCH, Hint, Label, button, column, delay, framed, menu_button, row, styled
 from .tables import DISPLAY, ROOT, TOOLTIP, Index
 from .thumbnails import Thumbnails
 
@@ -163,7 +163,7 @@ class LibraryPanel(QFrame):
         super().__init__()
         styled(self, role="panel")
         shelf = self._shelf = link.session.shelf
-        self._watched: Sequence[Path] = ()
+        self._watched: set[str] = set()
         self.count, self.problems = Label(tone="muted"), MessageList()
         self.search = SearchBox("Search the library", "Name, family or trigger")
         self.view = ItemView(link.session)
@@ -178,9 +178,10 @@ class LibraryPanel(QFrame):
             column(heading, self.search, self.problems, self.view, self._empty, margins=8)
         )
         self._watcher = QFileSystemWatcher(self)
-        self._rescan = QTimer(self, singleShot=True)
-        self._rescan.timeout.connect(self._scan_again)
-        self._watcher.directoryChanged.connect(lambda: self._rescan.start(_RESCAN_MS))
+        self._rescan = delay(self, _RESCAN_MS, self._scan_again)
+        self._watcher.directoryChanged.connect(lambda: self._rescan.start())
+        self._recheck = QTimer(self, interval=_RECHECK_MS)
+        self._recheck.timeout.connect(self._scan_again)
         self.search.textChanged.connect(self._list)
         self.search.returnPressed.connect(self.view.open_selected)
         shelf.scan()
@@ -189,7 +190,7 @@ class LibraryPanel(QFrame):
 
     def _scan_again(self) -> None:
         if self._shelf.is_scanning:
-            self._rescan.start(_RESCAN_MS)
+            self._rescan.start()
         else:
             self._shelf.scan()
 
@@ -197,15 +198,23 @@ class LibraryPanel(QFrame):
         shelf = self._shelf
         self._list()
         self.problems.show_messages(shelf.messages)
-        if shelf.watched != self._watched:
-            self._watched = shelf.watched
-            if old := self._watcher.directories():
-                self._watcher.removePaths(old)
-            if shelf.watched:
-                self._watcher.addPaths(list(map(str, shelf.watched[:_MOST_WATCHED])))
+        self._watch({str(folder) for folder in shelf.watched[:_MOST_WATCHED]})
         # A file that is still being copied is unreadable, and its folder says nothing when it ends.
-        if not (shelf.is_scanning or self._rescan.isActive()) and shelf.has_file_on_its_way:
-            self._rescan.start(_RECHECK_MS)
+        if shelf.has_file_on_its_way:
+            self._recheck.start()
+        else:
+            self._recheck.stop()
+
+    def _watch(self, folders: set[str]) -> None:
+        # Qt forgets a folder that is removed, even if another then takes its name.
+        watched = set(self._watcher.directories())
+        if gone := watched - folders:
+            self._watcher.removePaths(list(gone))
+        if new := folders - watched:
+            self._watcher.addPaths(list(new))
+        if folders - self._watched:
+            self._rescan.start()  # for what arrived between listing a folder and watching it
+        self._watched = folders
 
     def _list(self) -> None:
         shelf, found = self._shelf, search(self._shelf.items, self.search.text())

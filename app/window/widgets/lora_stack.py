@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from PySide6.QtCore import Qt, QTimer, Signal
+from PySide6.QtCore import Qt, Signal
 from PySide6.QtGui import QKeySequence, QMouseEvent, QShortcut
 from PySide6.QtWidgets import QFormLayout, QFrame
 
@@ -21,6 +21,7 @@ from .parts import (
     Paragraph,
     button,
     column,
+    delay,
     framed,
     row,
     scrolled,
@@ -150,6 +151,9 @@ class LoraStack(QFrame):
         self.cards: dict[Use, Card] = {}
         self._read: set[Use] = set()
         self._shown: dict[Use, object] = {}
+        self._newest: Use | None = None
+        # A card has its size only once its layout has run.
+        self._scrolling = delay(self, 30, self._scroll_to_newest)
         self._list = column()
         self._count = Label(tone="muted")
         hint = Label("Drop LoRAs here", tone="muted")
@@ -193,7 +197,10 @@ class LoraStack(QFrame):
         newest = [use for use in entries if use in session.inputs.loras.keys() - self._read]
         self._read = set(session.inputs.loras)
         if newest:
-            # A card has its size only once its layout has run.
-            last = self.cards[newest[-1]]
-            QTimer.singleShot(30, last, lambda: self._scroll.ensureWidgetVisible(last, 0, 0))
+            self._newest = newest[-1]
+            self._scrolling.start()
         self._count.setText(str(len(entries) or ""))
+
+    def _scroll_to_newest(self) -> None:
+        if self._newest in self.cards:
+            self._scroll.ensureWidgetVisible(self.cards[self._newest], 0, 0)

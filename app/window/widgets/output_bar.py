@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from PySide6.QtCore import QPoint, QRegularExpression, Qt, QTimer
+from PySide6.QtCore import QPoint, QRegularExpression, Qt
 from PySide6.QtGui import QPainter, QRegularExpressionValidator
 from PySide6.QtWidgets import (
     QFileDialog,
@@ -27,7 +27,7 @@ from ..state.wording import fidelity_text, plain_tip
 from ..theme import colours
 from .controls import Choice, line_edit
 from .messages import ToneIcon
-from .parts import Label, Paragraph, button, column, framed, replace_widgets, row, styled
+from .parts import Label, Paragraph, button, column, delay, framed, replace_widgets, row, styled
 from .tables import Index
 
 _MB, _GB = 10**6, 10**9
@@ -158,20 +158,21 @@ class OutputBar(QFrame):
         self.dtype.opening.connect(lambda: session.forecast(every_dtype=True))
         self.rounding.chosen.connect(lambda rounding: session.edit(rounding=rounding))
         self.layout_choice.chosen.connect(lambda layout: session.edit(layout=layout))
-        pause = QTimer(self, singleShot=True, interval=_FORECAST_AFTER_MS)
-        pause.timeout.connect(lambda: session.forecast(every_dtype=self.dtype.view().isVisible()))
+        pause = delay(self, _FORECAST_AFTER_MS, self._forecast)
         link.watch(self._show_progress, Topic.PROGRESS)
         link.watch(pause.start, Topic.PREVIEW)
         link.watch(self.dtype.view().viewport().update, Topic.FORECASTS)
         link.watch(self._show_choices, Topic.RECIPE, Topic.INPUTS)
-        link.watch(
-            self._show_status, Topic.RECIPE, Topic.INPUTS, Topic.PREVIEW, Topic.JOB, Topic.FORECASTS
-        )
+        link.watch(self._show_status, Topic.RECIPE, Topic.INPUTS, Topic.PREVIEW, Topic.NOTICES)
+        link.watch(self._show_status, Topic.JOB, Topic.FORECASTS)
 
     def start_job(self) -> None:
         if self.status.can_start:
             self._finish_typing()
             self._session.start(force=self.status.replaces)
+
+    def _forecast(self) -> None:
+        self._session.forecast(every_dtype=self.dtype.view().isVisible())
 
     def _show_choices(self) -> None:
         recipe, opened = self._session.recipe, self._session.inputs.model

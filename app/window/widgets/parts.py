@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TypeVar
 
-from PySide6.QtCore import QSize, Qt
+from PySide6.QtCore import QObject, QSize, Qt, QTimer
 from PySide6.QtGui import QColor, QPainter, QPaintEvent
 from PySide6.QtWidgets import (
     QBoxLayout,
@@ -206,6 +206,13 @@ def tab_through(previous: QWidget, containers: Iterable[QWidget]) -> None:
     for widget in (each for parent in containers for each in parent.findChildren(QWidget)):
         if widget.focusPolicy() & Qt.FocusPolicy.TabFocus and widget.window() is previous.window():
             QWidget.setTabOrder(previous, previous := widget)
+
+
+def delay(owner: QObject, milliseconds: int, action: Callable[[], object]) -> QTimer:
+    """Once started, it calls `action` after this long. Starting it again begins the wait anew."""
+    timer = QTimer(owner, singleShot=True, interval=milliseconds)
+    timer.timeout.connect(action)
+    return timer
 
 
 def ask_where_to_save(parent: QWidget, title: str, suggestion: Path) -> Path | None:

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from pathlib import Path
 
-from PySide6.QtCore import QObject, Qt, QTimer
+from PySide6.QtCore import QObject, Qt
 from PySide6.QtGui import QImage, QImageReader
 
 from ..state.requests import Request, Requests
+from .parts import delay
 
 SIDE = 96
 _MOST_BYTES, _MOST_PIXELS, _MOST_KEPT = 32_000_000, 25_000_000, 600
@@ -42,8 +43,7 @@ class Thumbnails(QObject):
         self.images: dict[Path, QImage] = {}
         self._wanted: dict[Path, None] = {}
         self._is_reading = False
-        self._soon = QTimer(self, singleShot=True, interval=0)
-        self._soon.timeout.connect(self._read)
+        self._soon = delay(self, 0, self._read)
 
     def get(self, path: Path) -> QImage | None:
         """None if it is not read yet, in which case it will be."""

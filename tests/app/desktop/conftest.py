@@ -6,9 +6,8 @@ from tensorweld.app.desktop import log
 
 
 @pytest.fixture(autouse=True)
-def private_desktop(tmp_path, monkeypatch):
+def private_desktop(own_home, tmp_path, monkeypatch):
     """No test meets the user's own window, log or launcher."""
-    monkeypatch.setattr(log, "user_log_path", lambda *_, **__: tmp_path / "log")
     monkeypatch.setattr(log.log, "handlers", [])
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "share"))
     monkeypatch.setenv("SESSIONNAME", str(tmp_path))

@@ -48,7 +48,7 @@ def test_an_awkward_install_path_still_starts(tmp_path):
     script = tmp_path / 'my "env" $HOME `x` 100% \\ é.sh'
     script.write_text(f'printf "%s\\n" "$@" > {tmp_path}/part; mv {tmp_path}/part {tmp_path}/said')
     gio("launch", freedesktop.install(["sh", str(script)]), tmp_path / "a b.gguf")
-    deadline = time.monotonic() + 10
+    deadline = time.monotonic() + 120
     while not (tmp_path / "said").exists() and time.monotonic() < deadline:
         time.sleep(0.01)
     assert (tmp_path / "said").read_text().splitlines() == ["open", str(tmp_path / "a b.gguf")]

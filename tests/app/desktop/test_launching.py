@@ -10,6 +10,8 @@ from PySide6.QtNetwork import QLocalSocket
 from PySide6.QtWidgets import QWidget
 
 from tensorweld.app.desktop.instance import Instance, watch_file_events
+from tensorweld.app.desktop.log import log_file
+from tests.app.window.driving import PATIENCE
 
 # The real launch, with `script` run every 50 ms once the window is there.
 _LAUNCH = """
@@ -17,9 +19,9 @@ import os, sys, threading
 from pathlib import Path
 from PySide6.QtCore import QTimer
 from PySide6.QtWidgets import QApplication
-from tensorweld.app.desktop import launching, log
+from tensorweld.app.desktop import launching
 from tensorweld.app.window import run
-log.user_log_path = lambda *_, **__: Path(sys.argv[1])
+launching.PATIENCE_SECONDS = 120
 attach = launching._attach
 def attach_and_drive(instance):
     attach(instance)
@@ -47,7 +49,7 @@ def launch(tmp_path):
     started = []
 
     def start(script, *files, **options):
-        command = [sys.executable, "-c", _LAUNCH, tmp_path / "log", script, *files]
+        command = [sys.executable, "-c", _LAUNCH, tmp_path, script, *files]
         started.append(subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **options))
         return started[-1]
 
@@ -58,13 +60,13 @@ def launch(tmp_path):
 
 
 def said(process):
-    return process.communicate(timeout=60)[0]
+    return process.communicate(timeout=PATIENCE)[0]
 
 
 @pytest.fixture
 def serving(qtbot):
     with closing(Instance()) as instance:
-        assert not instance.hand_over([])
+        assert not instance.hand_over([], patience=0)
         window, instance.arrived = QWidget(), []
         qtbot.addWidget(window)
         instance.serve(window, instance.arrived.append)
@@ -85,7 +87,7 @@ def test_launches_at_once_meet_in_one_window(launch, job):
 def test_names_arrive_as_they_were_given(launch, serving, qtbot, tmp_path):
     names = ["模型 é.safetensors", 'a "b"\n.gguf', *(f"{n:0200}" for n in range(100))]
     process = launch("", *names, cwd=tmp_path)
-    qtbot.waitUntil(lambda: process.poll() is not None, timeout=30_000)
+    qtbot.waitUntil(lambda: process.poll() is not None, timeout=1000 * PATIENCE)
     assert serving.arrived == [[tmp_path / name for name in names]]
 
 
@@ -93,7 +95,7 @@ def test_names_arrive_as_they_were_given(launch, serving, qtbot, tmp_path):
 def test_a_damaged_message_opens_nothing(serving, qtbot, message):
     socket = QLocalSocket()
     socket.connectToServer(serving.address)
-    with qtbot.waitSignal(socket.disconnected):
+    with qtbot.waitSignal(socket.disconnected, timeout=1000 * PATIENCE):
         socket.write(message)
     assert serving.arrived == []
 
@@ -127,7 +129,7 @@ def test_an_uncaught_error_is_shown_and_copied_without_paths(launch, tmp_path, f
     copied = said(launch(f"if ticks == 1: QTimer.singleShot(0, lambda: {fault})\n{_COPY_AND_QUIT}"))
     assert "FileNotFoundError" in copied
     assert tmp_path.name not in copied and "my model" not in copied
-    assert "my model" in (tmp_path / "log/tensorweld.log").read_text("utf-8")
+    assert "my model" in log_file().read_text("utf-8")
 
 
 def test_a_hard_crash_is_reported_at_the_next_start_only(launch):

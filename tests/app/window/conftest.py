@@ -1,3 +1,4 @@
+import threading
 from types import SimpleNamespace
 
 import pytest
@@ -5,6 +6,9 @@ from safetensors.torch import save_file
 
 from tensorweld.app.window.application import prepare
 from tensorweld.app.window.main_window import MainWindow
+from tensorweld.app.window.state import undo
+from tensorweld.core.engine import executor
+from tests.app.window.driving import PATIENCE
 from tests.support.flux import flux_shapes, random_lora, random_weights
 
 
@@ -14,15 +18,27 @@ def themed(qapp):
 
 
 @pytest.fixture
-def open_window(qtbot, themed, tmp_path_factory, monkeypatch):
+def clock(monkeypatch):
+    """The time by which edits join into one step to undo. It stands still unless it is set."""
+    made = SimpleNamespace(seconds=1.0)
+    monkeypatch.setattr(undo, "monotonic", lambda: made.seconds)
+    return made
+
+
+@pytest.fixture
+def open_window(qtbot, themed, own_home, clock):
     """Opens windows that share settings with each other, and with no other test."""
-    home = tmp_path_factory.mktemp("home")
-    for kind in ("CONFIG", "STATE", "CACHE"):
-        monkeypatch.setenv(f"XDG_{kind}_HOME", str(home / kind))
-    opened = []
-    yield lambda: opened.append(_shown(qtbot)) or opened[-1]
-    for each in opened:
-        each.session.close()
+
+    def shown():
+        made = MainWindow()
+        made.resize(1280, 720)
+        qtbot.addWidget(made, before_close_func=lambda each: each.session.close() or each.hide())
+        with qtbot.waitActive(made, timeout=1000 * PATIENCE):
+            made.show()
+            made.activateWindow()
+        return made
+
+    return shown
 
 
 @pytest.fixture
@@ -30,14 +46,18 @@ def window(open_window):
     return open_window()
 
 
-def _shown(qtbot):
-    made = MainWindow()
-    made.resize(1280, 720)
-    qtbot.addWidget(made, before_close_func=lambda each: each.session.close() or each.hide())
-    with qtbot.waitActive(made):
-        made.show()
-        made.activateWindow()
-    return made
+@pytest.fixture
+def gate(window, monkeypatch):
+    """Jobs that write a model wait until it is set."""
+    event, execute = threading.Event(), executor.execute
+
+    def held(*arguments, **named):
+        assert event.wait(PATIENCE)
+        return execute(*arguments, **named)
+
+    monkeypatch.setattr(executor, "execute", held)
+    yield event
+    event.set()
 
 
 @pytest.fixture

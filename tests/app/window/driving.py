@@ -2,23 +2,38 @@
 
 import time
 
-from PySide6.QtCore import QEvent, QMimeData, QPointF, Qt, QUrl
+from PySide6.QtCore import QEvent, QMimeData, QPointF, Qt, QTimer, QUrl
 from PySide6.QtGui import QDragEnterEvent, QDragMoveEvent, QDropEvent, QMouseEvent
 from PySide6.QtTest import QTest
 from PySide6.QtWidgets import QApplication, QComboBox, QLabel, QPushButton
 
 LEFT, PLAIN = Qt.MouseButton.LeftButton, Qt.KeyboardModifier.NoModifier
+PATIENCE = 120
+"""Seconds after which something is taken to hang. No test's result depends on a shorter wait."""
 
 
-def settle(window, seconds=120):
-    """Run the event loop until no work or reply is left."""
-    requests, deadline, quiet = window.session.requests, time.monotonic() + seconds, 0
-    while quiet < 3:
+def settle(window):
+    """Run the event loop until no work, reply or delayed action is left.
+
+    Delays are cut short, so the window ends in one state however fast the machine is."""
+    requests, deadline, quiet = window.session.requests, time.monotonic() + PATIENCE, 0
+    while quiet < 3:  # a change asks for a layout, and that for a painting
         assert time.monotonic() < deadline, "the window never settled"
         # A reply can ask for more work, which may be over before the next look.
-        asked, is_idle = dict(requests._newest), requests.wait(0.002)
+        submitted, is_idle = requests.submitted, requests.wait(0.002)
         QApplication.processEvents()
-        quiet = quiet + 1 if is_idle and requests._newest == asked else 0
+        quiet = quiet + 1 if is_idle and requests.submitted == submitted else 0
+        if quiet == 2 and _end_delays(window):
+            quiet = 0
+
+
+def _end_delays(window):
+    timers = window.findChildren(QTimer)
+    waiting = [timer for timer in timers if timer.isSingleShot() and timer.isActive()]
+    for timer in waiting:
+        timer.stop()
+        timer.timeout.emit()
+    return bool(waiting)
 
 
 def send_drop(window, paths, onto=None):

@@ -52,6 +52,15 @@ def test_a_drag_is_one_step_to_undo(window, flux):
     assert_fused(fuse(window), flux, 0.5, 1)
 
 
+def test_an_edit_after_a_pause_is_another_step(window, flux, clock):
+    drop(window, flux.model, flux.loras[0])
+    for text in ("0.25", "0.75"):
+        type_into(window, strength(window, flux.loras[0]).box, text)
+        clock.seconds += 2
+    command(window, "Undo")
+    assert window.session.recipe.loras[0].strength == 0.25
+
+
 def test_cards_change_places_by_drag_and_by_key(window, flux):
     drop(window, flux.model, *flux.loras)
     card = window.stack.cards[flux.loras[0]]

@@ -1,6 +1,5 @@
 import subprocess
 import sys
-import threading
 
 import pytest
 import torch
@@ -131,10 +130,9 @@ def test_a_crash_in_the_core_ends_in_an_error(window, flux, monkeypatch):
     assert window.output_bar.start.isEnabled()
 
 
-def test_cancel_writes_nothing(window, flux, tmp_path, monkeypatch):
+def test_cancel_writes_nothing(window, flux, tmp_path, gate):
     drop(window, flux.model, flux.loras[0])
-    before, gate, execute = set(tmp_path.iterdir()), threading.Event(), executor.execute
-    monkeypatch.setattr(executor, "execute", lambda *a, **k: gate.wait(30) and execute(*a, **k))
+    before = set(tmp_path.iterdir())
     QTest.keyClick(window, Qt.Key.Key_Return, Qt.KeyboardModifier.ControlModifier)
     assert window.output_bar.progress.isVisible()
     QTest.mouseClick(window.output_bar.cancel, LEFT)
@@ -161,10 +159,10 @@ def test_keep_wide_from_the_tree(window, flux):
     assert window.session.recipe.keep_wide == ()
 
 
-def test_prediction_matches_the_fused_file(window, flux, qtbot):
+def test_prediction_matches_the_fused_file(window, flux):
     drop(window, flux.model, flux.loras[0])
     choose(window, window.output_bar.dtype, "fp8")
-    qtbot.waitUntil(lambda: "predicted" in text_of(window.output_bar), timeout=60_000)
+    assert "predicted" in text_of(window.output_bar)
     window.output_bar.dtype.opening.emit()
     settle(window)
     forecasts = window.session.forecasts

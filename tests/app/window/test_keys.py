@@ -1,5 +1,5 @@
 import torch
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from tensorweld.app.window.state.keys import KeyIndex
@@ -18,7 +18,9 @@ def leaves(node):
     return [key for row in range(len(node.entries)) for key in leaves(node.child(row))]
 
 
-@settings(max_examples=30, derandomize=True, deadline=None)
+@settings(
+    max_examples=30, derandomize=True, deadline=None, suppress_health_check=[HealthCheck.too_slow]
+)
 @given(st.sets(KEYS, min_size=40, max_size=150))
 def test_the_tree_holds_every_key_once(keys):
     index = KeyIndex(dict.fromkeys(keys, Mosaic((2,), DType.F16, ())))

@@ -10,7 +10,16 @@ from PySide6.QtWidgets import QApplication, QFileDialog
 from safetensors.torch import save_file
 
 from tensorweld.app.window.widgets.thumbnails import read_thumbnail
-from tests.app.window.driving import click, command, drop, press, settle, text_of, type_into
+from tests.app.window.driving import (
+    PATIENCE,
+    click,
+    command,
+    drop,
+    press,
+    settle,
+    text_of,
+    type_into,
+)
 from tests.app.window.results import assert_fused, fuse
 
 
@@ -58,7 +67,7 @@ def test_search_preview_dimming_and_adding(window, flux, library, tmp_path):
 
 def test_a_new_file_is_noticed(flux, library, tmp_path, qtbot):
     shutil.copy(flux.loras[0], tmp_path / "arrived.safetensors")
-    qtbot.waitUntil(lambda: "arrived" in names(library), timeout=30_000)
+    qtbot.waitUntil(lambda: "arrived" in names(library), timeout=1000 * PATIENCE)
 
 
 def test_a_preview_that_is_huge_or_no_picture_is_not_decoded(themed, tmp_path):
@@ -101,3 +110,20 @@ def test_a_dropped_workflow_brings_its_model_and_loras(window, flux, library, tm
 
     drop(window, tmp_path / "style.png")
     assert "holds no workflow" in text_of(window.notices) and window.session.recipe.loras
+
+
+def test_a_mix_finds_a_file_that_the_library_has_not_listed_yet(window, flux, library, tmp_path):
+    drop(window, flux.model)
+    shutil.copy(flux.loras[0], tmp_path / "fresh.safetensors")
+    QApplication.clipboard().setText("<lora:fresh:0.5>")
+    command(window, "Paste a prompt or workflow")
+    assert_fused(fuse(window), flux, 0.5)
+
+
+def test_a_file_that_arrives_before_its_folder_is_watched_is_noticed(window, flux, tmp_path):
+    click(window, window.library_switch)
+    window.session.shelf.change_folders(add=[tmp_path])
+    assert window.session.requests.wait(PATIENCE)
+    shutil.copy(flux.loras[0], tmp_path / "between.safetensors")
+    settle(window)
+    assert "between" in names(window.library.panel)

@@ -14,7 +14,7 @@ from tensorweld.core.plan.plan import Plan
 from tensorweld.core.plan.recipe import Recipe
 from tensorweld.core.recipes import save_recipe
 from tensorweld.core.user_files import config_folder
-from tests.app.window.driving import command, drop, settle
+from tests.app.window.driving import PATIENCE, command, drop, send_drop, settle, text_of
 from tests.app.window.results import assert_fused, fuse
 
 
@@ -77,24 +77,43 @@ def test_damaged_or_newer_settings_stop_nothing(open_window, content):
     assert (path.read_bytes() == content) == (b"99" in content)
 
 
-def test_cancelling_and_restarting_leaves_nothing_behind(window, flux, tmp_path):
+def test_cancelling_and_restarting_leaves_nothing_behind(window, flux, tmp_path, gate):
     def held_after(rounds):
         for _ in range(rounds):
+            gate.clear()
             window.output_bar.start_job()
             window.session.cancel()
+            gate.set()
             settle(window)
-            window.session.job.output.unlink(missing_ok=True)  # a tiny job may win the race
             window.session.edit(seed=window.session.recipe.seed + 1)
             settle(window)
         QApplication.sendPostedEvents(None, QEvent.Type.DeferredDelete)
+        for thread in set(threading.enumerate()) - earlier_threads:
+            thread.join(PATIENCE)  # one whose work is over takes a moment to end
         gc.collect()
         files = len(psutil.Process().open_files())
         plans = sum(type(each) is Plan for each in gc.get_objects())
         return files, plans, threading.active_count(), len(window.findChildren(QWidget))
 
     drop(window, flux.model, flux.loras[0])
-    window.warm_up()
+    earlier_threads = set(threading.enumerate())
     files, before = set(tmp_path.iterdir()), held_after(3)
     assert all(now <= then for now, then in zip(held_after(10), before, strict=True))
     assert set(tmp_path.iterdir()) == files
     assert_fused(fuse(window), flux, 1)
+
+
+def test_a_job_does_not_start_without_a_file_that_is_still_being_read(window, flux):
+    drop(window, flux.model, flux.loras[0])
+    send_drop(window, [flux.loras[1]])
+    window.output_bar.start_job()
+    assert not window.session.queue.jobs and "Reading" in text_of(window.output_bar)
+    settle(window)
+    assert_fused(fuse(window), flux, 1, 1)
+
+
+def test_the_last_models_plan_does_not_start_a_job_on_the_next(window, flux, save):
+    drop(window, flux.model, flux.loras[0])
+    window.session.edit(model=save("other", flux.weights))
+    window.output_bar.start_job()
+    assert not window.session.queue.jobs

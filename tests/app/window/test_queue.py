@@ -1,15 +1,12 @@
-import threading
-
-import pytest
 import torch
 from PySide6.QtTest import QTest
 from PySide6.QtWidgets import QMessageBox, QPushButton
 from safetensors.torch import load_file
 
 from tensorweld.core import tools
-from tensorweld.core.engine import executor
 from tests.app.window.driving import (
     LEFT,
+    PATIENCE,
     choose,
     click,
     drop,
@@ -20,15 +17,6 @@ from tests.app.window.driving import (
     type_into,
 )
 from tests.app.window.results import assert_fused
-
-
-@pytest.fixture
-def gate(monkeypatch):
-    """Jobs wait until it is set."""
-    event, execute = threading.Event(), executor.execute
-    monkeypatch.setattr(executor, "execute", lambda *a, **k: event.wait(60) and execute(*a, **k))
-    yield event
-    event.set()
 
 
 def test_editing_and_queueing_while_a_job_runs(window, flux, gate, monkeypatch):
@@ -74,7 +62,9 @@ def test_cancelling_a_tool_writes_nothing(window, flux, tmp_path, monkeypatch):
     drop(window, flux.model, *flux.loras)
     dialog, before = fill_in(window, "Export stack as LoRA"), set(tmp_path.iterdir())
     run = tools.run_tool
-    monkeypatch.setattr(tools, "run_tool", lambda job, **k: k["cancel"].wait(60) and run(job, **k))
+    monkeypatch.setattr(
+        tools, "run_tool", lambda job, **k: k["cancel"].wait(PATIENCE) and run(job, **k)
+    )
     QTest.mouseClick(dialog.start, LEFT)
     click(window, window.output_bar.cancel)
     assert "Cancelled" in text_of(window.job_panel) and set(tmp_path.iterdir()) == before
