@@ -15,11 +15,15 @@ from pathlib import Path
 
 TENSORWELD = [sys.executable, "-m", "tensorweld.app"]
 # A child's peak memory starts at its parent's, so a small process in between does the timing.
+# A child that prints `seconds=N` has timed the part of itself that counts.
 _TIMER = """
-import resource, subprocess, sys, time
+import re, resource, subprocess, sys, time
 start = time.perf_counter()
-subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL)
-print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024)
+said = subprocess.run(sys.argv[1:], check=True, stdout=subprocess.PIPE).stdout
+seconds = time.perf_counter() - start
+own = re.search(rb"^seconds=(.+)", said, re.MULTILINE)
+peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024
+print(float(own[1]) if own else seconds, peak)
 """
 
 
@@ -42,7 +46,7 @@ def remove(path):
     shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
 
 
-def time_commands(commands, output, repeats=3):
+def time_commands(commands, output, repeats=3, before=lambda: None):
     """Median times of `{name: argv}`, whole process, taking turns so that noise hits all alike.
 
     `output` is what they write; it is removed before each run.
@@ -52,6 +56,7 @@ def time_commands(commands, output, repeats=3):
         for name, command in commands.items():
             remove(output)
             os.sync()
+            before()
             timer = [sys.executable, "-c", _TIMER, *map(str, command)]
             done = subprocess.run(timer, capture_output=True, text=True, check=False)
             if done.returncode:

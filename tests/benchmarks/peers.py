@@ -9,6 +9,9 @@ import sys
 import torch
 from safetensors.torch import load_file, save_file
 
+# Without its instructions, a bf16 matmul is many times slower than one in fp32.
+HAS_BF16 = os.environ.get("ONEDNN_MAX_CPU_ISA") != "AVX2"
+
 
 def products(key, loras, strength, dtype, device):
     module = f"diffusion_model.{key.removesuffix('.weight')}"
@@ -31,7 +34,8 @@ def stack_sum_add(weights, loras, strength):
 
 def add_in_place(weights, loras, strength):
     for key, weight in weights.items():
-        for update in products(key, loras, strength, torch.bfloat16, weight.device):
+        dtype = torch.bfloat16 if weight.dtype is torch.bfloat16 and HAS_BF16 else torch.float32
+        for update in products(key, loras, strength, dtype, weight.device):
             weight += update
     return weights
 
@@ -40,9 +44,13 @@ def round_stochastically(weights, loras, strength):
     """A lean stochastic rounding to e4m3: noise of one grid step, then torch's cast."""
     for key, weight in weights.items():
         if updates := products(key, loras, strength, torch.bfloat16, weight.device):
-            exact = weight.float()
+            scale = weights.get(f"{key}_scale")
+            exact = weight.float() if scale is None else weight.float().mul_(scale)
             for update in updates:
                 exact += update
+            if scale is not None:
+                scale.copy_(exact.abs().max() / 448)
+                exact /= scale
             step = (exact.view(torch.int32) & 0x7F800000).view(torch.float32).clamp_(min=2**-6)
             exact.addcmul_(torch.rand_like(exact).sub_(0.5), step, value=1 / 8)
             weights[key] = exact.clamp_(-448, 448).to(torch.float8_e4m3fn)

@@ -41,6 +41,20 @@ def resize(output, rank, path):
     save_file(lora, output)
 
 
+def resize_by_qr(output, rank, path):
+    """The quick way, which never forms the product."""
+    lora = load_file(path)
+    for up in [key for key in lora if "lora_B" in key]:
+        down = up.replace("lora_B", "lora_A")
+        left, right = torch.linalg.qr(lora[up].float()), torch.linalg.qr(lora[down].float().T)
+        small_up, small_down = full_svd(left.R @ right.R.T, int(rank))
+        lora[up], lora[down] = (
+            (left.Q @ small_up.float()).half(),
+            (small_down.float() @ right.Q.T).half(),
+        )
+    save_file(lora, output)
+
+
 def merge_with_sd_mecha(output, method, *paths):
     import sd_mecha
 
@@ -98,6 +112,7 @@ if __name__ == "__main__":
         "extract-full": lambda *rest: extract(full_svd, *rest),
         "extract-randomised": lambda *rest: extract(randomised_svd, *rest),
         "resize": resize,
+        "resize-by-qr": resize_by_qr,
         "sd-mecha": merge_with_sd_mecha,
         "mergekit": merge_with_mergekit,
     }[method](output, *arguments)

@@ -39,7 +39,7 @@ def old_scales(lane: Lane, exact: Exact, codec: ScaledCodec) -> Scales:
 
 
 def safe_reach(codec: ScaledCodec, old: Scales) -> np.ndarray:
-    """For each group, a magnitude up to which it is sure to keep its scale. NaN if there is none."""
+    """For each group, a magnitude up to which it is sure to keep its scale, or else NaN."""
     if codec.codes is DType.I8:
         # A new zero point would need the true range on both sides.
         limit = np.nan if codec.zero_type else INT8_BOUNDS[1] + _INT8_SLACK
