@@ -9,7 +9,6 @@ import numpy as np
 from ...geometry import Shape
 from ..layer import Layer, Tensor, as_matrix
 from ..update import Array, Context
-from .butterfly import RotatedRows
 from .kind import (
     Change,
     Kind,
@@ -21,7 +20,8 @@ from .kind import (
     forms,
     logical_shape,
 )
-from .tiling import WholeRows, everything
+from .rotated_rows import RotatedRows
+from .tiling import TILE, WholeRows, bands, everything
 
 
 def identity(context: Context, size: int) -> Array:
@@ -57,25 +57,31 @@ class RowRotation(OnWeight):
         rescale = self.rescale.load(context).reshape(-1, 1) if self.rescale else None
 
         def compute(context: Context, rows: slice) -> Array:
-            values = rotated.rows(context, rows)
-            out = context.weight(rows, everything(width))
-            return context.xp.subtract(
-                values if rescale is None else values * rescale[rows], out, out=out
-            )
+            out = rotated.rows(context, rows)
+            if rescale is not None:
+                out *= rescale[rows]
+            out -= context.weight(rows, everything(width))
+            return out
 
         return WholeRows(width, compute)
 
     def _rotations(self, context: Context) -> Array:
-        blocks = self.blocks.load(context)
-        skew = blocks - blocks.swapaxes(-1, -2)
-        if 0 < self.cap < (norm := float((skew * skew).sum()) ** 0.5 + 1e-8):
-            skew *= self.cap / norm
-        if len(blocks.shape) == 3:
-            return cayley(context, -skew)[None]  # OFT applies the transpose
-        # BOFT's blocks take rows from their two halves in turn.
-        size = blocks.shape[-1]
+        """They take the blocks' place a few at a time, as a solve needs several times the room."""
+        values = self.blocks.load(context)
+        size, is_butterfly = values.shape[-1], len(values.shape) == 4
+        blocks = values.reshape(-1, size, size)
+        batches = [blocks[some] for some in bands(everything(len(blocks)), size**2, TILE // 4)]
+        squares = 0.0
+        for batch in batches:
+            batch[...] = batch - batch.swapaxes(1, 2)
+            squares += float((batch * batch).sum())
+        if 0 < self.cap < (norm := squares**0.5 + 1e-8):
+            blocks *= self.cap / norm
+        # BOFT's blocks take rows from their two halves in turn, and OFT applies the transpose.
         order = context.asarray(np.r_[0:size:2, 1:size:2])
-        return cayley(context, skew[:, :, order][:, :, :, order])
+        for skew in batches:
+            skew[...] = cayley(context, skew[:, order][:, :, order] if is_butterfly else -skew)
+        return values if is_butterfly else values[None]
 
 
 def _size(layer: Layer) -> Size:

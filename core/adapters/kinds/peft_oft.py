@@ -96,7 +96,7 @@ class ColumnButterfly(OnWeight):
                 out = _times_blocks(context, weight, rotations[0].swapaxes(1, 2))
             else:
                 out = copied(weight)
-                rotate_in_place(rotations, 0, out.T)
+                rotate_in_place(rotations, out.T)
             out *= scales[rows]
             out -= weight
             return out

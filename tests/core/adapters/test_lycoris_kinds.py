@@ -16,7 +16,7 @@ from torch import nn
 
 from tensorweld.core import RefusalError, fuse
 from tensorweld.core.adapters import open_adapter
-from tensorweld.core.adapters.kinds import butterfly
+from tensorweld.core.adapters.kinds import rotated_rows
 from tests.support.adapters import (
     assert_fused,
     fused,
@@ -106,15 +106,30 @@ def test_strength_interpolates_across_tiles(tmp_path, kind):
     assert_fused(result, base, {"tall.weight": torch.lerp(base["tall.weight"], trained, -0.5)})
 
 
-@pytest.mark.parametrize("held", [1, 2400, 6000])
-def test_boft_too_large_to_hold_is_made_in_bands(monkeypatch, held):
-    monkeypatch.setattr(butterfly, "HELD", held)
-    base, blocks = {"x.weight": torch.randn(128, 50)}, 0.2 * torch.randn(6, 32, 4, 4)
+@pytest.mark.parametrize("at_once", [1, 400, 1600, 3200, 10_000])
+def test_boft_in_any_number_of_passes(monkeypatch, at_once):
+    monkeypatch.setattr(rotated_rows, "SMALL_GROUP", 0)
+    monkeypatch.setattr(rotated_rows, "AT_ONCE", at_once)
+    base, blocks = {"x.weight": torch.randn(384, 50)}, 0.2 * torch.randn(6, 96, 4, 4)
     change = boft.diff_weight(base["x.weight"], blocks, None, constraint=0)
 
     result = fused(base, {"x.oft_blocks": blocks})
 
     assert_fused(result, base, {"x.weight": base["x.weight"] + change})
+
+
+def test_boft_on_a_large_weight_keeps_to_the_budget(tmp_path, device):
+    weight, blocks = torch.randn(8192, 2560).bfloat16(), 0.02 * torch.randn(11, 1024, 8, 8)
+    model, out = tmp_path / "m.safetensors", tmp_path / "o.safetensors"
+    save_file({"x.weight": weight}, model)
+    budget = 64_000_000 if device == "cpu" else 200_000_000
+
+    report = fuse(model, [({"x.oft_blocks": blocks}, 1)], out, memory=budget, device=device)
+
+    assert max(report.memory.peak.values()) <= budget
+    some = weight[:, :16].float()
+    expected = some + boft.diff_weight(some, blocks, None, constraint=0)
+    assert_accurate(load_file(out)["x.weight"][:, :16], expected)
 
 
 @pytest.mark.parametrize("on_input", [False, True])
