@@ -1,4 +1,4 @@
 """Living on a desktop: launchers, the log, one window per user, and crash reports.
 
-Only `launching`, `instance`, `additions`, `dialogs` and `crashes` import Qt.
+Only `launching`, `instance`, `about`, `dialogs` and `crashes` import Qt.
 """

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable
-from contextlib import suppress
 from importlib.metadata import version
 
-from PySide6.QtCore import Qt, QUrl, Signal
+from PySide6.QtCore import Qt, QUrl
 from PySide6.QtGui import QDesktopServices, QFontDatabase, QGuiApplication
 from PySide6.QtWidgets import (
     QDialog,
@@ -20,11 +18,13 @@ from PySide6.QtWidgets import (
     QWidget,
 )
 
+from ...core.errors import RefusalError
+from ..window.state.requests import Request, Requests
 from .diagnostics import diagnostics
 from .hardware import describe_devices
 from .identity import NAME, SUMMARY, TITLE
 from .licences import components
-from .log import log, log_file
+from .log import log_file
 
 
 class _Sheet(QDialog):
@@ -70,9 +70,7 @@ class _Sheet(QDialog):
 
 
 class AboutBox(_Sheet):
-    _found_devices = Signal(str)
-
-    def __init__(self, parent: QWidget) -> None:
+    def __init__(self, parent: QWidget, requests: Requests) -> None:
         self.devices = "Looking for devices…"
         heading = f"{TITLE} {version(NAME)}"
         super().__init__(parent, heading, "", lambda: diagnostics(self.devices))
@@ -88,17 +86,14 @@ class AboutBox(_Sheet):
         self.components.setCurrentRow(0)
         self.body.insertWidget(0, self.components)
         self._show_devices(self.devices)
-        self._found_devices.connect(self._show_devices)
-        threading.Thread(target=self._find_devices, name="devices").start()
+        requests.submit("about", self._find_devices, self._show_failure)
+        self.finished.connect(lambda: requests.cancel("about"))
 
-    def _find_devices(self) -> None:
-        try:
-            devices = describe_devices()
-        except (ImportError, OSError, RuntimeError) as error:
-            log.exception("Cannot list the devices")
-            devices = f"Devices: CPU. torch does not start ({error})."
-        with suppress(RuntimeError):  # the box was closed meanwhile
-            self._found_devices.emit(devices)
+    def _find_devices(self, request: Request) -> None:
+        request.reply(self._show_devices, describe_devices())
+
+    def _show_failure(self, refusal: RefusalError) -> None:
+        self._show_devices(f"Devices: CPU. Looking for others failed: {refusal.problem}.")
 
     def _show_devices(self, devices: str) -> None:
         self.devices = devices

@@ -86,7 +86,9 @@ class Instance:
             return
         server = self._server = QLocalServer()
         server.setSocketOptions(QLocalServer.SocketOption.UserAccessOption)
-        server.newConnection.connect(lambda: _receive(server.nextPendingConnection(), arrive))
+        server.newConnection.connect(
+            lambda: _receive(server.nextPendingConnection(), window, arrive)
+        )
         QLocalServer.removeServer(self.address)  # left by a crash
         if not server.listen(self.address):
             log.warning("Cannot listen for other launches: %s", server.errorString())
@@ -98,13 +100,14 @@ class Instance:
         self._lock.unlock()
 
 
-def _receive(socket: QLocalSocket, arrive: Opener) -> None:
+def _receive(socket: QLocalSocket, window: QWidget, arrive: Opener) -> None:
     def read() -> None:
         if socket.bytesAvailable() > MAX_MESSAGE:
             socket.abort()
         elif socket.canReadLine():
             files = _paths(bytes(socket.readAll().data()))
-            if files is not None:
+            # A window that is closing leaves the files to the launch that brought them.
+            if files is not None and window.isVisible():
                 socket.write(_TAKEN)
                 socket.flush()
                 arrive(files)

@@ -2,23 +2,35 @@
 
 from __future__ import annotations
 
+import os
+import sys
 from collections.abc import Sequence
 from contextlib import closing
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from PySide6.QtCore import QObject, QTimer
 from PySide6.QtWidgets import QApplication
 
+from ...core.errors import RefusalError
 from .crashes import reporting_crashes
 from .identity import NAME
 from .instance import Instance
 from .log import log, start_log
 
+if TYPE_CHECKING:
+    from ..window.main_window import MainWindow
+
 PATIENCE_SECONDS = 10.0
+_SCREEN_VARIABLES = ("DISPLAY", "WAYLAND_DISPLAY", "QT_QPA_PLATFORM")
 
 
 def launch(files: Sequence[Path]) -> int:
     """Give the files to the running window, or else open one. Gives the exit status."""
+    if sys.platform == "linux" and not any(map(os.environ.get, _SCREEN_VARIABLES)):
+        # Qt would abort the process.
+        remedy = "The other commands need none: see `tensorweld --help`."
+        raise RefusalError("there is no display to open the window on", remedy=remedy)
     with closing(Instance()) as instance:
         if instance.hand_over(files, PATIENCE_SECONDS):
             return 0
@@ -28,16 +40,11 @@ def launch(files: Sequence[Path]) -> int:
             from ..window.application import run_application
 
             QApplication.setDesktopFileName(NAME)
-            # This is the first thing that the event loop does, so the window exists by then.
-            first_event = QObject()
-            QTimer.singleShot(0, first_event, lambda: _attach(instance))
-            return run_application(files)
+            return run_application(files, partial(_attach, instance))
 
 
-def _attach(instance: Instance) -> None:
-    from ..window.main_window import MainWindow
-    from .additions import Additions
+def _attach(instance: Instance, window: MainWindow) -> None:
+    from .about import add_about
 
-    window = next(each for each in QApplication.topLevelWidgets() if isinstance(each, MainWindow))
     instance.serve(window, window.session.open)
-    Additions(window)
+    add_about(window)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from PySide6.QtCore import QTimer
@@ -24,12 +24,14 @@ def prepare(application: QApplication) -> None:
     apply_theme(application)
 
 
-def run_application(files: Sequence[Path]) -> int:
+def run_application(files: Sequence[Path], shown: Callable[[MainWindow], object]) -> int:
+    """`shown` gets the window as soon as the event loop runs."""
     application = QApplication(["tensorweld"])
     prepare(application)
     window = MainWindow()
     window.show()
     window.session.open(files)
+    QTimer.singleShot(0, window, lambda: shown(window))
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, lambda *_: application.exit(130))
     # Python handles signals only while Python code runs.

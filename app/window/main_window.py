@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 
 from PySide6.QtCore import QMimeData, QSize, Qt
@@ -17,7 +18,6 @@ from PySide6.QtGui import (
 from PySide6.QtWidgets import (
     QApplication,
     QFileDialog,
-    QLabel,
     QMainWindow,
     QStackedWidget,
     QWidget,
@@ -29,22 +29,21 @@ from .menus import Menus
 from .pages import Pages, library_panel
 from .state.session import Topic
 from .state.uses import Use
-from .theme import apply_theme, colours, logo, theme_named
-from .widgets.controls import local_files
+from .theme import apply_theme, colours, theme_named
+from .widgets.dialogs import is_agreed
+from .widgets.drops import accept_as_copy, local_files
+from .widgets.header import Header
 from .widgets.key_tree import KeyTree
 from .widgets.lazy import LazyPage
 from .widgets.lora_stack import LoraStack
 from .widgets.messages import MessageList
 from .widgets.output_bar import OutputBar
 from .widgets.parts import (
-    STRETCH,
-    Label,
+    Paragraph,
     button,
     column,
     delay,
     framed,
-    is_agreed,
-    row,
     splitter,
     styled,
 )
@@ -53,6 +52,7 @@ from .widgets.welcome import Welcome
 _GAP = 10
 _IDLE_MS, _KEEP_MS = 600, 2000
 _MOST_NOTICES = 3
+_USUAL_SIZE = QSize(1440, 900)
 _PANES = {"rows": [330, 640], "columns": [250, 1000, 310]}
 
 
@@ -64,12 +64,10 @@ class MainWindow(QMainWindow):
         session = self.session = link.session
 
         self.notices = MessageList(session.take, session.dismiss)
+        self._more_notices = Paragraph(role="small")
         self.welcome = Welcome(link, self.choose_files, self.choose_folder)
-        self.library, self.key_tree, self.tabs = (
-            LazyPage(link, library_panel),
-            KeyTree(link),
-            Pages(link),
-        )
+        self.key_tree, self.tabs = KeyTree(link), Pages(link)
+        self.library = LazyPage(link, library_panel)
         self.library.setMinimumWidth(220)
         self.job_panel = self.tabs.jobs
         self.stack = LoraStack(link)
@@ -81,6 +79,8 @@ class MainWindow(QMainWindow):
         self.library_switch.setCheckable(True)
         self.library_switch.toggled.connect(self.library.setVisible)
         self.menus = Menus(self)
+        opening = button("Open", self.choose_files, "quiet", "file-plus", "Open files (Ctrl+O)")
+        self.header = Header(link, self.menus, self.library_switch, opening)
 
         self._top, self._tab_panel = QStackedWidget(), framed(column(self.tabs), "panel")
         self._top.addWidget(self.welcome)
@@ -92,8 +92,9 @@ class MainWindow(QMainWindow):
         body.setStretchFactor(1, 1)
         self._splitters = {"rows": workbench, "columns": body}
         layout = column(
-            self._header(),
+            self.header,
             self.notices,
+            self._more_notices,
             body,
             self.output_bar,
             spacing=_GAP,
@@ -114,27 +115,11 @@ class MainWindow(QMainWindow):
         link.watch(self._show_page, Topic.RECIPE, Topic.INPUTS, Topic.JOB, Topic.DOCUMENT)
         link.watch(self._show_notices, Topic.NOTICES)
 
-    def _header(self) -> QWidget:
-        mark = QLabel()
-        mark.setPixmap(logo().pixmap(22, 22))
-        menus = column(STRETCH, self.menus, STRETCH, spacing=0)
-        opening = button("Open", self.choose_files, "quiet", "file-plus", "Open files (Ctrl+O)")
-        parts = (
-            mark,
-            4,
-            Label("Tensorweld", "title"),
-            12,
-            menus,
-            STRETCH,
-            self.library_switch,
-            opening,
-        )
-        return framed(row(*parts, spacing=4, margins=(2, 0, 0, 0)))
-
     def _restore_layout(self) -> None:
         settings, room = self.session.settings, self.screen().availableSize()
         sizes = {k: [max(1, min(n, 1 << 14)) for n in v] for k, v in settings.layout.items()}
-        self.resize(room.boundedTo(QSize(*[*sizes.get("window", ()), 1440, 900][:2])))
+        size = sizes.get("window", [])
+        self.resize(room.boundedTo(QSize(*size) if len(size) == 2 else _USUAL_SIZE))
         if settings.maximised:
             self.setWindowState(Qt.WindowState.WindowMaximized)
         for name, panes in self._splitters.items():
@@ -147,10 +132,8 @@ class MainWindow(QMainWindow):
 
     def _remember_layout(self) -> None:
         settings, size = self.session.settings, self.normalGeometry().size()
-        settings.maximised, settings.show_library = (
-            self.isMaximized(),
-            self.library_switch.isChecked(),
-        )
+        settings.maximised = self.isMaximized()
+        settings.show_library = self.library_switch.isChecked()
         settings.layout["window"] = [size.width(), size.height()]
         for name, panes in self._splitters.items():
             usual = settings.layout.get(name, [])
@@ -202,11 +185,16 @@ class MainWindow(QMainWindow):
         self.stack.setVisible(bool(recipe.model or recipe.loras))
         self.output_bar.setVisible(bool(recipe.model or recipe.loras or session.queue.jobs))
         name = model and model.checkpoint.name
-        name = f"{document.path.name}{'*' * document.is_unsaved}" if document.path else name
+        if document.path:
+            name = f"{document.path.name}*" if document.is_unsaved else document.path.name
         self.setWindowTitle(f"{name} – Tensorweld" if name else "Tensorweld")
 
     def _show_notices(self) -> None:
-        self.notices.show_messages(self.session.notices[:_MOST_NOTICES])
+        notices = self.session.notices
+        self.notices.show_messages(notices[:_MOST_NOTICES])
+        hidden = max(0, len(notices) - _MOST_NOTICES)
+        more = f"{counted(hidden, 'more message')}. Dismiss these to see the rest."
+        self._more_notices.show_text(more if hidden else "")
 
     def dragEnterEvent(self, event: QDragEnterEvent) -> None:
         self.dragMoveEvent(event)
@@ -214,28 +202,29 @@ class MainWindow(QMainWindow):
             event.accept()
 
     def dragMoveEvent(self, event: QDragMoveEvent) -> None:
-        data = event.mimeData()
-        if event.source() and self._is_on(self.library, event):
+        data, is_on_library = event.mimeData(), self._is_on(self.library, event)
+        is_wanted = local_files(data) or (data.hasText() and not data.hasUrls())
+        if not is_wanted or (event.source() and is_on_library) or not accept_as_copy(event):
             event.ignore()
-        elif local_files(data) or (data.hasText() and not data.hasUrls()):
-            event.setDropAction(Qt.DropAction.CopyAction)
-            event.accept()
-            is_on_stack = self._is_on(self.stack, event)
-            self._mark_targets(*([self.stack] if is_on_stack else [self.welcome, self.key_tree]))
+            self._mark_targets()
+        elif self._is_on(self.stack, event):
+            self._mark_targets(self.stack)
+        else:
+            self._mark_targets(self.welcome, self.key_tree)
 
     def dragLeaveEvent(self, event: QDragLeaveEvent) -> None:
         self._mark_targets()
 
     def dropEvent(self, event: QDropEvent) -> None:
         self._mark_targets()
-        folders = [path for path in local_files(event.mimeData()) if path.is_dir()]
-        if folders and self._is_on(self.library, event):
+        if not accept_as_copy(event):
+            return
+        on_library = local_files(event.mimeData()) if self._is_on(self.library, event) else []
+        # pathlib's own test raises for a folder that may not be read.
+        if folders := list(filter(os.path.isdir, on_library)):
             self.session.shelf.change_folders(add=folders)
         else:
             self.take(event.mimeData(), as_loras=self._is_on(self.stack, event))
-        # Accepting a move would tell a file manager to delete the original.
-        event.setDropAction(Qt.DropAction.CopyAction)
-        event.accept()
 
     def take(self, data: QMimeData, *, as_loras: bool = False) -> None:
         """Files, or else a prompt or workflow, that were dropped or pasted."""

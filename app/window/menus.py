@@ -14,7 +14,7 @@ from PySide6.QtWidgets import QApplication, QMenu, QMenuBar
 from .state import tools
 from .state.session import Topic
 from .state.settings import THEMES
-from .widgets.parts import ask_where_to_save
+from .widgets.dialogs import ask_where_to_save
 
 if TYPE_CHECKING:
     from .main_window import MainWindow
@@ -35,7 +35,6 @@ class Menus(QMenuBar):
         self._add_view(self.addMenu("&View"))
         self.help = self.addMenu("&Help")
         self._add(self.help, "Try an example", self._session.open_example)
-        self.help.aboutToShow.connect(self._adopt_about)
         window.link.watch(self._refresh, Topic.RECIPE, Topic.INPUTS)
 
     def _add(self, menu: QMenu, title: str, run: Callable[[], object], *keys: str) -> QAction:
@@ -108,11 +107,6 @@ class Menus(QMenuBar):
         self.commands["Redo"].setEnabled(bool(session.history.future))
         for action in self._with_model:
             action.setEnabled(session.inputs.model is not None)
-
-    def _adopt_about(self) -> None:
-        """The desktop layer gives the window this action after the window is built."""
-        actions = self._window.actions()
-        self.help.addActions([a for a in actions if a.menuRole() == QAction.MenuRole.AboutRole])
 
     def _list_recent(self) -> None:
         self.recent.clear()

@@ -18,10 +18,10 @@ from ..state.session import Topic
 from ..state.slices import Focus
 from ..state.status import program_messages
 from ..state.wording import plain_tip
+from ..widgets.dialogs import ask_where_to_save
 from ..widgets.messages import MessageList
 from ..widgets.parts import (
     STRETCH,
-    ask_where_to_save,
     button,
     column,
     framed,

@@ -18,8 +18,6 @@ if TYPE_CHECKING:
     from ....core.plan.tool_jobs import Compare
     from ....core.tools import Comparison
 
-_YIELD_SECONDS = 0.1
-
 
 @dataclass(frozen=True, eq=False)
 class Difference:
@@ -65,9 +63,7 @@ class Analysis:
 
             def advance(share: float) -> None:
                 request.reply(self._show, survey, uses, share)
-                # A job has the disk to itself.
-                while self._is_busy() and not request.superseded.wait(_YIELD_SECONDS):
-                    pass
+                request.wait_while(self._is_busy)
 
             survey = Survey(model, matches)
             advance(0.0)

@@ -18,7 +18,11 @@ MOST_JOBS = 100
 
 
 def parse_strengths(text: str) -> list[float]:
-    values = [parse_strength(each) for each in re.split(r"[,;\s]+", text.strip(" ,;"))]
+    """A comma inside a number is its decimal mark, as in a strength's box."""
+    values: list[float | None] = []
+    for word in re.split(r",?[;\s]+", text.strip(" ,;")):
+        parts = word.split(",") if parse_strength(word) is None else [word]
+        values += map(parse_strength, parts)
     if None in values:
         raise RefusalError("write the strengths as numbers, such as 0.6, 0.8, 1")
     if len(values) > MOST_JOBS:

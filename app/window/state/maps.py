@@ -14,6 +14,7 @@ from ....core.errors import RefusalError
 from ....core.plan.recipe import Recipe
 from ....core.units import counted
 from .analysis import Analysis, Difference, at_unit_strength
+from .merge_survey import MergeImpact
 from .uses import Use, title_of
 from .wording import joined, percent_text, refusal_message
 
@@ -51,9 +52,7 @@ class PairMap:
 def impact_map(analysis: Analysis, recipe: Recipe, only: Use | None = None) -> ImpactMap:
     survey, entries = analysis.survey, analysis.entries(recipe)
     if not recipe.loras:
-        unmerged = " A merge is not drawn here: compare its output with the model to see it."
-        text = "Add a LoRA to see where it changes the model." + unmerged * bool(recipe.merge)
-        return ImpactMap(text)
+        return ImpactMap("Add a LoRA to see where it changes the model.")
     if analysis.refusal:
         return ImpactMap(refusal_message(analysis.refusal).text)
     if survey is None:
@@ -75,6 +74,24 @@ def impact_map(analysis: Analysis, recipe: Recipe, only: Use | None = None) -> I
     )
     top = scale_top(unit.ratios, impact.ratios)
     return ImpactMap(text, survey.sections, survey.keys, impact.ratios, top, is_approximate)
+
+
+def merge_map(found: MergeImpact | RefusalError | None) -> ImpactMap:
+    if found is None:
+        return ImpactMap("Reading…")
+    if isinstance(found, RefusalError):
+        return ImpactMap(refusal_message(found).text)
+    if not found.keys:
+        return ImpactMap("This merge changes nothing.")
+    ratios = np.full(len(found.keys), np.nan)
+    ratios[: len(found.ratios)] = found.ratios
+    share = len(found.ratios) / len(found.keys)
+    text = joined(
+        f"The merge changes {counted(len(found.keys), 'weight')}",
+        f"measuring, {share:.0%}" if share < 1 else None,
+        "the large ones are sampled" if found.is_sampled else None,
+    )
+    return ImpactMap(text, found.sections, found.keys, ratios, scale_top(ratios))
 
 
 def difference_map(difference: Difference) -> ImpactMap:

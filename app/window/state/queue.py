@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import logging
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ....core.engine.report import Report
 from ....core.errors import CancelledError
 from ....core.plan.recipe import Recipe
 from .inputs import Files
@@ -85,6 +87,7 @@ class JobQueue:
 
         def finish(outcome: Outcome) -> None:
             job.outcome, self.running = outcome, None
+            _log(outcome)
             self._announce(Topic.JOB)
             self._ended(job)
             if self.pending:
@@ -92,3 +95,11 @@ class JobQueue:
                 self._announce(Topic.JOB)
 
         self._requests.submit("job", work, finish)
+
+
+def _log(outcome: Outcome) -> None:
+    log = logging.getLogger("tensorweld")
+    if isinstance(outcome, Report):
+        log.info("Wrote %d bytes in %.1f s on %s", outcome.size, outcome.seconds, outcome.device)
+    elif isinstance(outcome, Exception):
+        log.info("A job ended with %s: %s", type(outcome).__name__, outcome)

@@ -14,6 +14,7 @@ Post = Callable[[Callable[[], None]], None]
 """Runs a function on the interface's thread. Any thread may call it."""
 
 _Arguments = ParamSpec("_Arguments")
+_LOOK_SECONDS = 0.1
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +39,11 @@ class Request:
                 receiver(*arguments, **named)
 
         self.post(deliver)
+
+    def wait_while(self, is_busy: Callable[[], bool]) -> None:
+        """Lets a job have the disk to itself."""
+        while is_busy() and not self.superseded.wait(_LOOK_SECONDS):
+            pass
 
     def run(self) -> None:
         try:

@@ -3,25 +3,26 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
-from ....core.engine.report import Fidelity
 from ....core.errors import RefusalError, refusing_os_errors
-from ....core.plan.casting import DTYPES
 from ....core.plan.recipe import AoaSource, Recipe
 from ....core.plan.tool_jobs import Compare
 from ....core.storage.staging import refuse_overwriting
 from ...folders import example_folder
 from .analysis import Analysis
+from .devices import Devices
 from .document import Document
+from .forecasts import Forecasts
 from .inputs import Files, Inputs
 from .jobs import Job, Work, warm_up
+from .merge_survey import MergeSurvey
 from .opening import Opener
 from .outputs import suggest_output
-from .preview import Preview, preview_of, trial_plan
+from .preview import Preview, preview_of
 from .queue import JobQueue
 from .requests import Request, Requests
 from .settings import load_settings
@@ -53,13 +54,14 @@ class Session:
         self.preview = Preview(self.recipe)
         self.notices: tuple[Message, ...] = ()
         self.hover = self.selection = Focus()
-        self.forecasts: dict[str, Fidelity | None] = {}
-        self.devices: Sequence[tuple[str, str]] | None = None
         self.settings = load_settings()
         self.history = History()
         self.opener = Opener(self, self._files)
         self.document = Document(self, announce)
         self.analysis = Analysis(requests, announce, lambda: self.is_running)
+        self.forecasts = Forecasts(self, announce)
+        self.devices = Devices(self, announce)
+        self.merge_survey = MergeSurvey(self, announce)
         self.shelf = Shelf(requests, announce)
         self.queue = JobQueue(requests, announce, self._files, self._job_ended)
 
@@ -91,13 +93,12 @@ class Session:
     def _adopt(self, recipe: Recipe, *, is_dragging: bool = False) -> None:
         if recipe.model != self.recipe.model:
             self.hover = self.selection = Focus()
-        if _rounded_alike(recipe) != _rounded_alike(self.recipe):
-            self.forecasts = {}
-        self.requests.cancel("forecast")
+        self.forecasts.follow_edit(self.recipe, recipe)
         self.requests.cancel("exact impact")
+        self.merge_survey.follow_edit(recipe)
         self.recipe = self._with_output(recipe)
         self._announce(Topic.RECIPE)
-        self.look_ahead(_DRAG_PAUSE_SECONDS * is_dragging)
+        self.look_ahead(_DRAG_PAUSE_SECONDS if is_dragging else 0.0)
 
     def edit(self, **changes: Any) -> None:
         if changes.get("model", self.recipe.model) != self.recipe.model:
@@ -228,8 +229,8 @@ class Session:
 
     def _set_inputs(self, inputs: Inputs) -> None:
         if inputs != self.inputs or list(inputs.loras) != list(self.inputs.loras):
-            self.requests.cancel("forecast")
-            self.inputs, self.forecasts = inputs, {}
+            self.forecasts.forget()
+            self.inputs = inputs
             self._announce(Topic.INPUTS)
         # A recipe or a mix names its model before that is open, so the output could not follow.
         if inputs.model and self._is_output_due:
@@ -242,50 +243,8 @@ class Session:
         ):
             self.selection = preview.slices.around_sources(self.selection.sources, None)
         self.analysis.follow(self.inputs)
+        self.devices.follow_plan()
         self._announce(Topic.PREVIEW)
-
-    @property
-    def can_forecast(self) -> bool:
-        plan = self.preview.plan
-        return bool(plan and plan.patches and plan.recipe == self.recipe and not self.is_running)
-
-    def forecast(self, *, every_dtype: bool = False) -> None:
-        """Predict what rounding does to the LoRAs, for the chosen type first."""
-        recipe, inputs = self.recipe, self.inputs
-        wanted = dict.fromkeys((recipe.dtype, *(DTYPES if every_dtype else ())))
-        dtypes = [dtype for dtype in wanted if dtype not in self.forecasts]
-        if not (dtypes and self.can_forecast):
-            return
-
-        def work(request: Request) -> None:
-            from ....core.engine.forecast import forecast
-
-            for dtype in dtypes:
-                try:
-                    trial = trial_plan(replace(recipe, dtype=dtype), inputs)
-                    fidelity = forecast(trial, cancel=request.superseded)
-                except RefusalError:
-                    fidelity = None  # choosing that type shows the refusal
-                request.reply(self._set_forecast, dtype, fidelity)
-
-        self.requests.submit("forecast", work, self.complain)
-
-    def _set_forecast(self, dtype: str, fidelity: Fidelity | None) -> None:
-        self.forecasts[dtype] = fidelity
-        self._announce(Topic.FORECASTS)
-
-    def find_devices(self) -> None:
-        def work(request: Request) -> None:
-            from ....core.engine.devices import available_devices
-
-            request.reply(self._set_devices, available_devices())
-
-        if self.devices is None:
-            self.requests.submit("devices", work, self.complain)
-
-    def _set_devices(self, devices: Sequence[tuple[str, str]]) -> None:
-        self.devices = devices
-        self._announce(Topic.DEVICES)
 
     def warm_up(self) -> None:
         def work(_: Request) -> None:
@@ -310,21 +269,22 @@ class Session:
             self.enqueue([replace(self.recipe, force=force)])
 
     def enqueue(self, works: Iterable[Work]) -> None:
-        self.requests.cancel("forecast")
+        self.forecasts.stop()
         self.queue.add(works, self.recipe)
 
     def _job_ended(self, job: Job) -> None:
         self.look_ahead()
         self.show_on_map(job)
         # Once the recipe has moved on, the output bar no longer speaks of these jobs.
-        if not self.queue.pending and self.queue.batch[-1].made_from != self.recipe:
-            failed = (each for each in self.queue.batch if isinstance(each.outcome, RefusalError))
-            if names := ", ".join(
+        if self.queue.pending or self.queue.batch[-1].made_from == self.recipe:
+            return
+        failed = [each for each in self.queue.batch if isinstance(each.outcome, RefusalError)]
+        if failed:
+            names = ", ".join(
                 each.output.name if each.output else "a comparison" for each in failed
-            ):
-                self.notify(
-                    *self.notices, Message("error", f"Failed: {names}", "The Jobs tab says why.")
-                )
+            )
+            notice = Message("error", f"Failed: {names}", "The Jobs tab says why.")
+            self.notify(*self.notices, notice)
 
     def show_on_map(self, job: Job) -> None:
         if isinstance(job.recipe, Compare) and job.has_succeeded:
@@ -343,10 +303,3 @@ class Session:
         self.requests.close()
         self.document.keep_copy(at_once=True)
         self.settings.save()
-
-
-def _rounded_alike(recipe: Recipe) -> Recipe:
-    """The recipe without what leaves the forecasts as they are."""
-    return replace(
-        recipe, dtype="keep", output=None, max_shard_size=None, resources=Recipe().resources
-    )

@@ -132,7 +132,7 @@ def _readiness(session: Session) -> Status:
     if preview.plan is None:
         return Status(Message("muted", "Planning…"), verb=verb)
 
-    plan, forecast = preview.plan, session.forecasts.get(recipe.dtype)
+    plan, forecast = preview.plan, session.forecasts.by_dtype.get(recipe.dtype)
     subject = "merging changes" if recipe.merge else "LoRAs change"
     text = joined(
         f"Writes {format_size(plan.size)}",

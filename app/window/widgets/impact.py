@@ -5,14 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 from math import isnan
+from typing import Literal
 
 import numpy as np
 from PySide6.QtWidgets import QWidget
 
 from ....core.analysis import Section
+from ....core.plan.model_edits import Merge
 from ..link import Link
 from ..state.analysis import Difference
-from ..state.maps import ImpactMap, difference_map, impact_map
+from ..state.maps import ImpactMap, difference_map, impact_map, merge_map
 from ..state.session import Topic
 from ..state.slices import Focus
 from ..state.uses import Use, title_of, uses_of
@@ -23,12 +25,16 @@ from .lazy import Page
 from .parts import STRETCH, Hint, Label, column, framed, replace_widgets, row, scrolled
 
 _MOST_MARKED = 200
+_MERGE = "merge"
+Subject = Use | Difference | Literal["merge"] | None
+"""None is the whole stack."""
 
 
 class ImpactPanel(Page):
     def __init__(self, link: Link) -> None:
         super().__init__(link)
-        self._subject: Use | Difference | None = None
+        self._subject: Subject = None
+        self._merge: Merge | None = None
         self._difference: Difference | None = None
         self._sections: Sequence[Section] = ()
         self._pointed: int | None = None
@@ -44,10 +50,11 @@ class ImpactPanel(Page):
         self.setLayout(column(self._heading, self._scroll, self.hint, margins=(12, 8, 12, 4)))
         self.subject.chosen.connect(self._choose)
         self.watch(self._refresh, Topic.RECIPE, Topic.SURVEY, Topic.COMPARISON)
+        self.watch(self._measure_merge, Topic.PREVIEW)
         self.watch(self._mark, Topic.SELECTION)
         self.watch(self._settle, Topic.PREVIEW, Topic.SURVEY)
 
-    def _choose(self, subject: Use | Difference | None) -> None:
+    def _choose(self, subject: Subject) -> None:
         self._subject = subject
         self._refresh()
 
@@ -55,18 +62,44 @@ class ImpactPanel(Page):
         if self.map.is_approximate and self.session.analysis.share == 1:
             self.session.analysis.settle(self.session.recipe)
 
-    def _refresh(self) -> None:
-        analysis, recipe = self.session.analysis, self.session.recipe
-        subjects: dict[object, str] = {None: "Whole stack"}
+    def _measure_merge(self) -> None:
+        if self._subject == _MERGE:
+            self.session.merge_survey.measure()
+
+    def _subjects(self) -> dict[Subject, str]:
+        recipe, difference = self.session.recipe, self.session.analysis.difference
+        subjects: dict[Subject, str] = {_MERGE: "Merge"} if recipe.merge else {}
+        if recipe.loras or not recipe.merge:
+            subjects[None] = "Whole stack"
         subjects |= {use: title_of(use) for use in uses_of(recipe)}
-        if difference := analysis.difference:
+        if difference:
             subjects[difference] = "Comparison"
+        return subjects
+
+    def _follow_news(self) -> None:
+        """A merge that has changed, or a new comparison, is what a person has come to see."""
+        merge, difference = self.session.recipe.merge, self.session.analysis.difference
+        if merge != self._merge:
+            self._merge, self._subject = merge, _MERGE
         if difference is not self._difference:
             self._subject = self._difference = difference
-        subject = self._subject = self._subject if self._subject in subjects else None
-        self.subject.offer(subjects.items(), subject)
-        is_difference = isinstance(subject, Difference)
-        shown = difference_map(subject) if is_difference else impact_map(analysis, recipe, subject)
+
+    def _map_of(self, subject: Subject) -> ImpactMap:
+        session = self.session
+        if isinstance(subject, Difference):
+            return difference_map(subject)
+        if isinstance(subject, str):
+            self._measure_merge()
+            return merge_map(session.merge_survey.found)
+        return impact_map(session.analysis, session.recipe, subject)
+
+    def _refresh(self) -> None:
+        self._follow_news()
+        subjects = self._subjects()
+        if self._subject not in subjects:
+            self._subject = next(iter(subjects))
+        self.subject.offer(subjects.items(), self._subject)
+        shown = self._map_of(self._subject)
         self.map, is_new = shown, shown.sections is not self._sections
         if is_new:
             self._lay_out(shown.sections)
@@ -79,7 +112,7 @@ class ImpactPanel(Page):
         self.legend.high.setText(percent_text(shown.top))
         self.hint.setText("" if shown.sections else shown.text)
         self.hint.setVisible(not shown.sections)
-        self._heading.setVisible(len(subjects) > 1)
+        self._heading.setVisible(list(subjects) != [None])
         for part in (self._scroll, self.legend, self.readout):
             part.setVisible(bool(shown.sections))
         self._read_out()
@@ -101,7 +134,7 @@ class ImpactPanel(Page):
         text = self.map.text
         if self._pointed is not None:
             ratio = self.map.ratios[self._pointed]
-            change = "measuring…" if isnan(ratio) else percent_text(ratio)
+            change = "not measured" if isnan(ratio) else percent_text(ratio)
             text = joined(self.map.keys[self._pointed], change)
         self.readout.setText(text)
 

@@ -15,12 +15,12 @@ from ..state.jobs import Job
 from ..state.session import Topic
 from ..state.summary import job_figures, job_messages, job_table
 from ..theme import colours
+from .dialogs import ask_where_to_save
 from .messages import MessageList
 from .parts import (
     STRETCH,
     Hint,
     Label,
-    ask_where_to_save,
     button,
     column,
     framed,

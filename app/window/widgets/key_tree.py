@@ -78,28 +78,29 @@ class KeyModel(QAbstractItemModel):
         return index
 
     def index(self, row: int, column: int, parent: Index = ROOT) -> QModelIndex:
-        node = self.node(parent)
-        if node.is_tensor or not 0 <= row < len(node.entries):
+        if not (0 <= row < self.rowCount(parent) and 0 <= column < len(_COLUMNS)):
             return ROOT
-        return self.createIndex(row, column, node.child(row))
+        return self.createIndex(row, column, self.node(parent).child(row))
 
     def parent(self, index: Index) -> QModelIndex:  # pyright: ignore[reportIncompatibleMethodOverride]
         above = self.node(index).parent
         return self.createIndex(above.row, 0, above) if above and above.parent else ROOT
 
     def hasChildren(self, parent: Index = ROOT) -> bool:
-        return not self.node(parent).is_tensor
+        node = self.node(parent)
+        return parent.column() <= 0 and bool(node.keys) and not node.is_tensor
 
     def rowCount(self, parent: Index = ROOT) -> int:
+        if not self.hasChildren(parent):
+            return 0
         node = self.node(parent)
-        return 0 if node.is_tensor else min(len(node.entries), self._listed.get(node, _PAGE))
+        return min(len(node.entries), self._listed.get(node, _PAGE))
 
     def columnCount(self, parent: Index = ROOT) -> int:
         return len(_COLUMNS)
 
     def canFetchMore(self, parent: Index) -> bool:
-        node = self.node(parent)
-        return not node.is_tensor and self.rowCount(parent) < len(node.entries)
+        return self.hasChildren(parent) and self.rowCount(parent) < len(self.node(parent).entries)
 
     def fetchMore(self, parent: Index) -> None:
         if self.canFetchMore(parent):
@@ -109,9 +110,12 @@ class KeyModel(QAbstractItemModel):
             self.endInsertRows()
 
     def headerData(self, section: int, orientation: Qt.Orientation, role: int = DISPLAY) -> Any:
-        return list(_COLUMNS)[section] if role == DISPLAY else None
+        is_heading = role == DISPLAY and orientation == Qt.Orientation.Horizontal
+        return list(_COLUMNS)[section] if is_heading else None
 
     def data(self, index: Index, role: int = DISPLAY) -> Any:
+        if not index.isValid():
+            return None
         if role == TOOLTIP:
             key = self.node(index).path.rstrip(".")
             return plain_tip(self.data(index) if index.column() else key)
@@ -166,6 +170,7 @@ class KeyView(QTreeView):
             header.resizeSection(position, width)
         header.setSectionResizeMode(0, QHeaderView.ResizeMode.Stretch)
         self.entered.connect(lambda index: session.point_at(self._focus([self.keys.node(index)])))
+        self.viewportEntered.connect(lambda: session.point_at(Focus()))
         self.selectionModel().selectionChanged.connect(self._selected)
 
     @property

@@ -54,12 +54,14 @@ class _Items(QAbstractListModel):
         self.items: Sequence[Item] = ()
 
     def rowCount(self, parent: Index = ROOT) -> int:
-        return len(self.items)
+        return 0 if parent.isValid() else len(self.items)
 
     def flags(self, index: Index) -> Qt.ItemFlag:
-        return _FLAGS
+        return _FLAGS if index.isValid() else Qt.ItemFlag.NoItemFlags
 
     def data(self, index: Index, role: int = DISPLAY) -> Any:
+        if not index.isValid():
+            return None
         item = self.items[index.row()]
         if role == TOOLTIP:
             return plain_tip(item_tip(item, self._view.fit_of(item)))
@@ -96,7 +98,8 @@ class _Rows(QStyledItemDelegate):
         painter.setOpacity(0.4 if self._view.fit_of(item) is False else 1)
         left, width = area.x() + _SIDE + 16, area.width() - _SIDE - 20
         lines = [(item.name, theme.text), (item_facts(item), theme.muted)]
-        lines += [(", ".join(item.trigger_words), theme.faint)] * bool(item.trigger_words)
+        if item.trigger_words:
+            lines.append((", ".join(item.trigger_words), theme.faint))
         for place, (text, colour) in enumerate(lines):
             painter.setFont(small_font() if place else option.font)
             painter.setPen(colour)

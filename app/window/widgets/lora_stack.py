@@ -13,7 +13,7 @@ from ..state.session import Session, Topic
 from ..state.uses import Use, path_of, title_of, uses_of
 from ..state.wording import plain_tip
 from ..theme import colours
-from .controls import Strength, Switch
+from .controls import Switch
 from .messages import MessageList
 from .parts import (
     STRETCH,
@@ -28,6 +28,7 @@ from .parts import (
     styled,
     tab_through,
 )
+from .strength import Strength
 
 
 class Card(QFrame):
@@ -202,5 +203,5 @@ class LoraStack(QFrame):
         self._count.setText(str(len(entries) or ""))
 
     def _scroll_to_newest(self) -> None:
-        if self._newest in self.cards:
+        if self._newest and self._newest in self.cards:
             self._scroll.ensureWidgetVisible(self.cards[self._newest], 0, 0)

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from PySide6.QtCore import QPoint, QRegularExpression, Qt
-from PySide6.QtGui import QPainter, QRegularExpressionValidator
+from PySide6.QtCore import QPoint, Qt
+from PySide6.QtGui import QPainter
 from PySide6.QtWidgets import (
     QFileDialog,
-    QFormLayout,
     QFrame,
     QProgressBar,
     QStyledItemDelegate,
@@ -18,8 +16,7 @@ from PySide6.QtWidgets import (
 )
 
 from ....core.plan.casting import DTYPES
-from ....core.plan.recipe import DEFAULT_MEMORY, LAYOUTS, ROUNDINGS, Sharding
-from ....core.units import format_size
+from ....core.plan.recipe import LAYOUTS, ROUNDINGS
 from ..link import Link
 from ..state.session import Session, Topic
 from ..state.status import Status, describe_status, queue_message
@@ -27,13 +24,10 @@ from ..state.wording import fidelity_text, plain_tip
 from ..theme import colours
 from .controls import Choice, line_edit
 from .messages import ToneIcon
+from .options import Options
 from .parts import Label, Paragraph, button, column, delay, framed, replace_widgets, row, styled
 from .tables import Index
 
-_MB, _GB = 10**6, 10**9
-_SHARD_SIZES = (None, 500 * _MB, _GB, 2 * _GB, 5 * _GB, 10 * _GB, 50 * _GB)
-_MEMORY_SIZES = sorted({128 * _MB, 256 * _MB, DEFAULT_MEMORY, _GB, 2 * _GB, 4 * _GB})
-_VRAM_SIZES = (None, 256 * _MB, 512 * _MB, _GB, 2 * _GB, 4 * _GB, 8 * _GB)
 _FORECAST_AFTER_MS = 400
 _ROUNDING_TIP = (
     "auto keeps the whole update with little noise.\n"
@@ -55,64 +49,15 @@ class _ForecastColumn(QStyledItemDelegate):
 
     def paint(self, painter: QPainter, option: QStyleOptionViewItem, index: Index) -> None:
         super().paint(painter, option, index)
-        forecasts, dtype = self._session.forecasts, DTYPES[index.row()]
-        if fidelity := forecasts.get(dtype):
+        forecasts, dtype = self._session.forecasts, index.data()
+        if fidelity := forecasts.by_dtype.get(dtype):
             text = fidelity_text(fidelity)
         else:
-            text = "predicting…" if self._session.can_forecast and dtype not in forecasts else ""
+            is_coming = forecasts.is_possible and dtype not in forecasts.by_dtype
+            text = "predicting…" if is_coming else ""
         painter.setPen(colours().muted if fidelity else colours().faint)
         right = Qt.AlignmentFlag.AlignRight | Qt.AlignmentFlag.AlignVCenter
         painter.drawText(option.rect.adjusted(0, 0, -8, 0), right, text)  # pyright: ignore[reportAttributeAccessIssue]
-
-
-class Options(QFrame):
-    """The choices that most jobs leave alone."""
-
-    def __init__(self, link: Link, parent: QFrame) -> None:
-        super().__init__(parent, Qt.WindowType.Popup)
-        styled(self, role="popover")
-        session = self._session = link.session
-        self.shards = Choice("Largest shard", "Write a folder of files of at most this size")
-        self.parallel = Choice("Tensor-parallel shards", "Write a folder with a shard for each GPU")
-        self.seed = line_edit("Seed", "0")
-        self.seed.setToolTip("For stochastic rounding and DARE. The same seed gives the same file.")
-        self.seed.setValidator(QRegularExpressionValidator(QRegularExpression("[0-9]{0,18}"), self))
-        self.device = Choice("Device")
-        self.memory = Choice("Memory budget", "Budgets change the speed, never the result")
-        self.vram = Choice("GPU memory budget", self.memory.toolTip())
-        form = QFormLayout(self, horizontalSpacing=16, verticalSpacing=8)
-        form.setContentsMargins(14, 14, 14, 14)
-        for choice in (self.shards, self.parallel, self.seed, self.device, self.memory, self.vram):
-            choice.setMinimumWidth(190)
-            form.addRow(Label(choice.accessibleName(), tone="muted"), choice)
-        self.shards.chosen.connect(lambda size: session.edit(max_shard_size=size))
-        self.parallel.chosen.connect(self._cut)
-        self.seed.textEdited.connect(lambda text: session.edit(seed=int(text or 0)))
-        self.device.chosen.connect(lambda name: session.edit_resources(device=name))
-        self.device.opening.connect(session.find_devices)
-        self.memory.chosen.connect(lambda size: session.edit_resources(memory=size))
-        self.vram.chosen.connect(lambda size: session.edit_resources(vram=size))
-        link.watch(self._refresh, Topic.RECIPE, Topic.DEVICES)
-
-    def _cut(self, count: int | None) -> None:
-        sharding = self._session.recipe.sharding or Sharding(0)
-        self._session.edit(sharding=replace(sharding, count=count) if count else None)
-
-    def _refresh(self) -> None:
-        recipe = self._session.recipe
-        counts = [(None, "None"), *((count, str(count)) for count in (2, 4, 8, 16))]
-        self.parallel.offer(counts, recipe.sharding and recipe.sharding.count)
-        if (self.seed.text() or "0") != str(recipe.seed):
-            self.seed.setText(str(recipe.seed))
-        devices = self._session.devices or [("auto", "Automatic"), ("cpu", "CPU")]
-        self.device.offer(devices, recipe.resources.device)
-        for choice, sizes, current in (
-            (self.shards, _SHARD_SIZES, recipe.max_shard_size),
-            (self.memory, _MEMORY_SIZES, recipe.resources.memory),
-            (self.vram, _VRAM_SIZES, recipe.resources.vram),
-        ):
-            titles = [(s, format_size(s) if s else "Automatic") for s in (*sizes, current)]
-            choice.offer(titles, current)
 
 
 class OutputBar(QFrame):
@@ -155,7 +100,7 @@ class OutputBar(QFrame):
         self.path.textEdited.connect(self._typed)
         self.path.editingFinished.connect(self._finish_typing)
         self.dtype.chosen.connect(lambda dtype: session.edit(dtype=dtype))
-        self.dtype.opening.connect(lambda: session.forecast(every_dtype=True))
+        self.dtype.opening.connect(lambda: session.forecasts.make(every_dtype=True))
         self.rounding.chosen.connect(lambda rounding: session.edit(rounding=rounding))
         self.layout_choice.chosen.connect(lambda layout: session.edit(layout=layout))
         pause = delay(self, _FORECAST_AFTER_MS, self._forecast)
@@ -172,7 +117,7 @@ class OutputBar(QFrame):
             self._session.start(force=self.status.replaces)
 
     def _forecast(self) -> None:
-        self._session.forecast(every_dtype=self.dtype.view().isVisible())
+        self._session.forecasts.make(every_dtype=self.dtype.view().isVisible())
 
     def _show_choices(self) -> None:
         recipe, opened = self._session.recipe, self._session.inputs.model

@@ -4,20 +4,17 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import TypeVar
 
 from PySide6.QtCore import QObject, QSize, Qt, QTimer
 from PySide6.QtGui import QColor, QPainter, QPaintEvent
 from PySide6.QtWidgets import (
     QBoxLayout,
-    QFileDialog,
     QFrame,
     QHBoxLayout,
     QLabel,
     QLayout,
     QMenu,
-    QMessageBox,
     QPushButton,
     QScrollArea,
     QSizePolicy,
@@ -213,18 +210,6 @@ def delay(owner: QObject, milliseconds: int, action: Callable[[], object]) -> QT
     timer = QTimer(owner, singleShot=True, interval=milliseconds)
     timer.timeout.connect(action)
     return timer
-
-
-def ask_where_to_save(parent: QWidget, title: str, suggestion: Path) -> Path | None:
-    dialog = QFileDialog(parent, title, str(suggestion), f"*{suggestion.suffix}")
-    dialog.setAcceptMode(QFileDialog.AcceptMode.AcceptSave)
-    dialog.setDefaultSuffix(suggestion.suffix)
-    return Path(dialog.selectedFiles()[0]) if dialog.exec() else None
-
-
-def is_agreed(parent: QWidget, question: str) -> bool:
-    """Qt may read the question as HTML, so it must hold no text from a file."""
-    return QMessageBox.question(parent, "Tensorweld", question) == QMessageBox.StandardButton.Yes
 
 
 def _filled(layout: _Layout, items: Iterable[Item], spacing: int, margins: Margins) -> _Layout:

@@ -37,16 +37,18 @@ class Rows(QAbstractTableModel):
         self.cells: Callable[[int], Sequence[str]] = lambda _: ()
 
     def rowCount(self, parent: Index = ROOT) -> int:
-        return self.count
+        return 0 if parent.isValid() else self.count
 
     def columnCount(self, parent: Index = ROOT) -> int:
-        return len(self.headings)
+        return 0 if parent.isValid() else len(self.headings)
 
     def headerData(self, section: int, orientation: Qt.Orientation, role: int = DISPLAY) -> Any:
         is_heading = role == DISPLAY and orientation == Qt.Orientation.Horizontal
         return self.headings[section] if is_heading else None
 
     def data(self, index: Index, role: int = DISPLAY) -> Any:
+        if not index.isValid():
+            return None
         if role in (DISPLAY, TOOLTIP):
             text = self.cells(index.row())[index.column()]
             return plain_tip(text) if role == TOOLTIP else text
@@ -87,6 +89,7 @@ class Table(QTableView):
             else:
                 header.setSectionResizeMode(position, QHeaderView.ResizeMode.Stretch)
         self.entered.connect(lambda index: self.pointed.emit(index.row()))
+        self.viewportEntered.connect(lambda: self.pointed.emit(-1))
         self.pressed.connect(self._pick)
         self.selectionModel().currentRowChanged.connect(self._pick)
 

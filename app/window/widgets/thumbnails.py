@@ -25,12 +25,15 @@ def read_thumbnail(path: Path) -> QImage:
         return QImage()
     reader = QImageReader(str(path))
     reader.setDecideFormatFromContent(True)
+    reader.setAutoTransform(True)  # a photograph says which way is up
     if reader.format().data() not in _FORMATS:
         return QImage()
     size = reader.size()
-    width, height = size.width(), size.height()
-    if not size.isValid() or width * height > _MOST_PIXELS or (image := reader.read()).isNull():
+    if not size.isValid() or size.width() * size.height() > _MOST_PIXELS:
         return QImage()
+    if (image := reader.read()).isNull():
+        return image
+    width, height = image.width(), image.height()
     side = min(width, height)
     square = image.copy((width - side) // 2, (height - side) // 2, side, side)
     return square.scaled(SIDE, SIDE, mode=Qt.TransformationMode.SmoothTransformation)

@@ -14,8 +14,9 @@ from ..state.session import Session
 from ..state.tools import RESIZE, SEVERAL, SWEEP, Field, Rehearsal, Tool, rehearse
 from ..state.wording import Message, refusal_message
 from .controls import Choice, FileBox, Tick, line_edit
+from .dialogs import ask_where_to_save, is_agreed
 from .messages import MessageList
-from .parts import STRETCH, Label, Paragraph, ask_where_to_save, button, column, is_agreed, row
+from .parts import STRETCH, Label, Paragraph, button, column, row
 
 if TYPE_CHECKING:
     from .resize_curve import ResizeCurve
@@ -49,10 +50,8 @@ class ToolDialog(QDialog):
             form.insertRow(1, self.curve)
         self.status = MessageList()
         self.status.setMinimumHeight(56)
-        self.start, cancel = (
-            button(tool.verb, self._queue, "primary"),
-            button("Cancel", self.reject),
-        )
+        self.start = button(tool.verb, self._queue, "primary")
+        cancel = button("Cancel", self.reject)
         self.save = button("Save recipe…", self._save, "quiet")
         for other in (self.save, cancel):
             other.setAutoDefault(False)
@@ -104,12 +103,7 @@ class ToolDialog(QDialog):
         self.inputs["rank"].setText(str(rank))
 
     def _check(self) -> None:
-        tool, values, recipe, taken = (
-            self._tool,
-            dict(self.values),
-            self._recipe,
-            self._session.queue.outputs,
-        )
+        values, taken = dict(self.values), self._session.queue.outputs
         self._rehearsal = None
         self.start.setEnabled(False)
         self.save.setEnabled(False)
@@ -117,7 +111,7 @@ class ToolDialog(QDialog):
             self.curve.follow(values)
 
         def work(request: Request) -> None:
-            request.reply(self._show, rehearse(tool, values, recipe, taken))
+            request.reply(self._show, rehearse(self._tool, values, self._recipe, taken))
 
         self._session.requests.submit(_TOPIC, work, self._refuse)
 

@@ -23,10 +23,10 @@ from tensorweld.app.desktop import launching
 from tensorweld.app.window import run
 launching.PATIENCE_SECONDS = 120
 attach = launching._attach
-def attach_and_drive(instance):
-    attach(instance)
+def attach_and_drive(instance, window):
+    attach(instance, window)
     shown = lambda kind: [w for w in QApplication.topLevelWidgets() if type(w).__name__ == kind]
-    state = globals() | {"shown": shown, "window": shown("MainWindow")[0], "ticks": 0}
+    state = globals() | {"shown": shown, "window": window, "ticks": 0}
     def tick():
         state["ticks"] += 1
         exec(sys.argv[2], state)
@@ -69,6 +69,8 @@ def serving(qtbot):
         assert not instance.hand_over([], patience=0)
         window, instance.arrived = QWidget(), []
         qtbot.addWidget(window)
+        window.show()
+        instance.window = window
         instance.serve(window, instance.arrived.append)
         yield instance
 
@@ -98,6 +100,23 @@ def test_a_damaged_message_opens_nothing(serving, qtbot, message):
     with qtbot.waitSignal(socket.disconnected, timeout=1000 * PATIENCE):
         socket.write(message)
     assert serving.arrived == []
+
+
+def test_a_window_that_is_closing_does_not_take_files(serving, qtbot):
+    serving.window.hide()
+    socket = QLocalSocket()
+    socket.connectToServer(serving.address)
+    with qtbot.waitSignal(socket.disconnected, timeout=1000 * PATIENCE):
+        socket.write(b'["a"]\n')
+    assert serving.arrived == [] and not socket.bytesAvailable()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the other systems always have a screen")
+def test_without_a_display_the_window_is_refused(monkeypatch):
+    for name in ("DISPLAY", "WAYLAND_DISPLAY", "QT_QPA_PLATFORM"):
+        monkeypatch.delenv(name, raising=False)
+    done = subprocess.run([sys.executable, "-m", "tensorweld.app"], capture_output=True, text=True)
+    assert done.returncode == 1 and done.stderr.startswith("error: there is no display")
 
 
 def test_a_window_that_hangs_does_not_stop_another_from_opening(serving):

@@ -8,6 +8,7 @@ from PySide6.QtTest import QTest
 from PySide6.QtWidgets import QApplication, QComboBox, QLabel, QPushButton
 
 LEFT, PLAIN = Qt.MouseButton.LeftButton, Qt.KeyboardModifier.NoModifier
+COPY, MOVE = Qt.DropAction.CopyAction, Qt.DropAction.MoveAction
 PATIENCE = 120
 """Seconds after which something is taken to hang. No test's result depends on a shorter wait."""
 
@@ -36,13 +37,12 @@ def _end_delays(window):
     return bool(waiting)
 
 
-def send_drop(window, paths, onto=None):
+def send_drop(window, paths, onto=None, actions=COPY | MOVE):
     """The events go to the native window, so Qt itself finds the widget that takes them."""
     data = QMimeData()
     data.setUrls([QUrl.fromLocalFile(str(path)) for path in paths])
     target = onto or window
     point = target.mapTo(window, target.rect().center())
-    actions = Qt.DropAction.CopyAction | Qt.DropAction.MoveAction
     for kind in (QDragEnterEvent, QDragMoveEvent, QDropEvent):
         event = kind(QPointF(point), actions, data, LEFT, PLAIN)
         QApplication.sendEvent(window.windowHandle(), event)

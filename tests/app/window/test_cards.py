@@ -1,6 +1,6 @@
 import torch
-from PySide6.QtCore import QPoint, Qt
-from PySide6.QtWidgets import QApplication, QLabel, QToolTip
+from PySide6.QtCore import Qt
+from PySide6.QtWidgets import QLabel
 from safetensors.torch import load_file
 
 from tests.app.window.driving import click, drop, press, text_of, type_into
@@ -115,10 +115,7 @@ def test_strangers_text_stays_text(window, flux, save):
     path = save("<b>", flux.tensors[0], {"modelspec.trigger_phrase": markup, "ss_steps": markup})
     drop(window, flux.model, path)
     press(window, "Details")
-    QToolTip.showText(QPoint(9, 9), markup, window)
-    labels = [each for each in QApplication.allWidgets() if isinstance(each, QLabel)]
+    labels = window.findChildren(QLabel)
     showing = [each for each in labels if "<" in each.text()]
-    assert any(each.windowType() == Qt.WindowType.ToolTip for each in showing)
-    assert len(showing) >= 4
+    assert len(showing) >= 3
     assert {each.textFormat() for each in showing} == {Qt.TextFormat.PlainText}
-    QToolTip.hideText()

@@ -165,7 +165,7 @@ def test_prediction_matches_the_fused_file(window, flux):
     assert "predicted" in text_of(window.output_bar)
     window.output_bar.dtype.opening.emit()
     settle(window)
-    forecasts = window.session.forecasts
+    forecasts = window.session.forecasts.by_dtype
     assert list(forecasts.keys() ^ set(DTYPES)) == []
     assert forecasts["bf16"].noise < forecasts["fp8"].noise
 
@@ -193,10 +193,10 @@ def test_a_gguf_type_renames_the_output_and_opens_again(window, flux):
 def test_shards_device_and_budget(window, flux):
     drop(window, flux.model, flux.loras[0])
     options = window.output_bar.options
-    assert window.session.devices is None
+    assert window.session.devices.listed is None
     options.device.opening.emit()
     settle(window)
-    assert dict(window.session.devices)["cpu"] == "CPU"
+    assert dict(window.session.devices.listed)["cpu"] == "CPU"
     for choice, title in (
         (options.device, "CPU"),
         (options.memory, "256 MB"),

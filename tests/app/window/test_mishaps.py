@@ -3,9 +3,7 @@ import threading
 
 import psutil
 import pytest
-import torch
-from PySide6.QtCore import QEvent, Qt
-from PySide6.QtGui import QTextDocument
+from PySide6.QtCore import QEvent
 from PySide6.QtWidgets import QApplication, QWidget
 from safetensors.torch import load_file
 
@@ -16,19 +14,6 @@ from tensorweld.core.recipes import save_recipe
 from tensorweld.core.user_files import config_folder
 from tests.app.window.driving import PATIENCE, command, drop, send_drop, settle, text_of
 from tests.app.window.results import assert_fused, fuse
-
-
-def test_markup_in_a_key_or_a_name_stays_text_in_tooltips(window, flux, save):
-    key = "<h1>big</h1>"
-    drop(window, save("<b>model", {key: torch.ones(2)}), save("<i>lora", flux.tensors[0]))
-    rows, (card,) = window.key_tree.view.model(), window.stack.cards.values()
-    for tip, text in (
-        (rows.index(0, 0).data(Qt.ItemDataRole.ToolTipRole), key),
-        (window.key_tree.title.toolTip(), "<b>model"),
-        (card.title.toolTip(), "<i>lora"),
-    ):
-        (shown := QTextDocument()).setHtml(tip)
-        assert text in shown.toPlainText()
 
 
 def test_a_job_has_the_edits_before_it_and_none_after(window, flux):

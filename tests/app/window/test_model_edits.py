@@ -1,3 +1,4 @@
+import pytest
 import torch
 from safetensors.torch import load_file
 
@@ -15,7 +16,13 @@ def test_a_weighted_sum_with_blocks_and_a_lora(window, flux, save):
     type_into(window, row.weight, "0.25")
     type_into(window, row.blocks, "single_blocks=0")
     assert window.output_bar.start.text() == "Merge"
-    assert "without the merge" in text_of(page(window, "impact"))
+    impact = page(window, "impact")
+    drawn = dict(zip(impact.map.keys, impact.map.ratios, strict=True))
+    change = 0.25 * (other[QKV] - flux.weights[QKV]).norm() / flux.weights[QKV].norm()
+    assert drawn[QKV] == pytest.approx(float(change), rel=1e-4) and impact.grids
+    assert not any(key.startswith("single_blocks") for key in drawn)
+    choose(window, impact.subject, "Whole stack")
+    assert "without the merge" in text_of(impact)
     page(window, "mapping").grab()
 
     fused = fuse(window)
@@ -33,7 +40,12 @@ def test_add_difference_asks_for_its_base(window, flux, save):
     drop(window, save("tuned", tuned), onto=panel.add)
     assert "needs a base model" in text_of(window.output_bar)
     assert "--" not in text_of(window.output_bar)
+    assert "needs a base model" in text_of(page(window, "impact"))
+    page(window, "merge")
     drop(window, save("base", base), onto=panel.base)
+    shown = page(window, "impact").map
+    change = (tuned[QKV] - base[QKV]).norm() / flux.weights[QKV].norm()
+    assert shown.ratios[shown.keys.index(QKV)] == pytest.approx(float(change), rel=1e-4)
     assert_accurate(fuse(window)[QKV], flux.weights[QKV].double() + tuned[QKV] - base[QKV])
     click(window, page(window, "merge").rows[0].remove)
     assert window.session.recipe.merge is None

@@ -1,8 +1,10 @@
+import pytest
 import torch
 from PySide6.QtTest import QTest
 from PySide6.QtWidgets import QMessageBox, QPushButton
 from safetensors.torch import load_file
 
+from tensorweld.app.window.state.batches import parse_strengths
 from tensorweld.core import tools
 from tests.app.window.driving import (
     LEFT,
@@ -78,6 +80,11 @@ def test_a_sweep_writes_one_model_for_each_strength(window, flux, tmp_path):
     run_tool(window, "Sweep a strength", lora="detail", strengths="-0.5 2")
     for value in (-0.5, 2):
         assert_fused(load_file(tmp_path / f"flux-fused-detail-{value}.safetensors"), flux, 1, value)
+
+
+@pytest.mark.parametrize("text", ["0.5,1.25", "0.5, 1.25", "0,5 1,25", "0,5; 1,25", "0,5, 1,25"])
+def test_a_sweep_takes_either_decimal_mark(text):
+    assert parse_strengths(text) == [0.5, 1.25]
 
 
 def test_a_model_that_fails_does_not_stop_the_next(window, flux, save, tmp_path):
