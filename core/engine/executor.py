@@ -139,13 +139,15 @@ def _batches(file: OutputFile, tiler: Tiler, factors: Counter[str]) -> Iterator[
     batch: list[Tile] = []
     size = 0
     for key, mosaic in file.tensors.items():
-        held = sum(factors[source] for source in mosaic.sources) if factors else 0
         for tile in tiler.tiles(key, mosaic):
-            if batch and size + tile.size + held > limit:
+            cost = tile.size
+            if not isinstance(tile, FileCopy):
+                cost += sum(factors[source] for source in mosaic.sources)
+            if batch and size + cost > limit:
                 yield batch
                 batch, size = [], 0
-            size += tile.size + held
-            if batch and isinstance(batch[-1], FileCopy) and (joined := batch[-1].joined(tile)):
+            size += cost
+            if batch and isinstance(tile, FileCopy) and (joined := tile.after(batch[-1])):
                 batch[-1] = joined
             else:
                 batch.append(tile)

@@ -20,6 +20,8 @@ from .ledger import DISK, HOST, Ledger
 from .rounding import Tally
 
 _BUFFER_GRAIN = 1 << 20
+_UNCOUNTED = 2048
+"""Arrays of up to this many bytes would cost more to keep track of than they hold."""
 
 
 class DeviceFullError(Exception):
@@ -68,6 +70,8 @@ class Lane(ABC):
         """Undo `_allocate`, while the buffer's memory is still ours."""
 
     def host_bytes(self, size: int, alignment: int = 64, place: str = HOST) -> np.ndarray:
+        if size <= _UNCOUNTED and alignment < PAGE:
+            return np.empty(size, np.uint8)
         memory = self.ledger.hold(place, np.empty(size + alignment, np.uint8), size)
         start = -memory.ctypes.data % alignment
         return memory[start : start + size]

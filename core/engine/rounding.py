@@ -10,6 +10,7 @@ from __future__ import annotations
 import zlib
 from collections.abc import Callable
 from math import inf, isfinite, sqrt
+from operator import add
 from typing import NamedTuple
 
 from ..errors import RefusalError
@@ -60,7 +61,7 @@ class Tally(NamedTuple):
     clipped: int = 0
 
     def plus(self, other: Tally) -> Tally:
-        return Tally(*(ours + theirs for ours, theirs in zip(self, other, strict=True)))  # pyright: ignore[reportArgumentType]
+        return Tally(*map(add, self, other))
 
     @property
     def kept(self) -> float:

@@ -37,7 +37,7 @@ class Segment:
     def cells(self, size: int) -> list[range]:
         """The spans that are rounded as one. They follow from shapes alone, so bytes do too."""
         total, rows = self.values.size, self.values.size // self.row
-        if self.row > size or total % self.row:
+        if total <= size or self.row > size or total % self.row:
             return [range(start, min(total, start + size)) for start in range(0, total, size)]
         count = -(-rows // (size // self.row))
         edges = (rows * index // count * self.row for index in range(count + 1))
@@ -72,15 +72,18 @@ class _LowRankSegment(Segment):
         if cell.start % self.row or cell.stop % self.row:
             return super().update(lane, cell, factor)
         shared = self._stacks.setdefault(factor, Shared())
-        stack = shared.get(lane, lambda: lane.stack(list(self._factors(lane, factor))))
+        parts = self._factors(lane, factor, Applied.factors)
+        stack = shared.get(lane, lambda: lane.stack(list(parts)))
         return Product(stack, range(cell.start // self.row, cell.stop // self.row))
 
     def bound(self, lane: Lane) -> float:
         return self._bound.get(lane, lambda: sum(map(_largest_possible, self._factors(lane))))
 
-    def _factors(self, lane: Lane, factor: float = 1.0) -> Iterator[Factors]:
+    def _factors(
+        self, lane: Lane, factor: float = 1.0, load: Any = Applied.update
+    ) -> Iterator[Factors]:
         for span, first, applied in self._strips:
-            factors = applied.update(lane)
+            factors = load(applied, lane)
             assert isinstance(factors, Factors)
             top = (first + self.start - span.start) // self.row
             up = factors.up[top : top + self.values.size // self.row]

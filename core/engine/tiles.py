@@ -60,12 +60,14 @@ class FileCopy(NamedTuple):
         data = lane.reader.read(self.file, self.offset, self.size, TILE_SLOT)
         assign(out, data.view(out.dtype) if on_host(out) else data)
 
-    def joined(self, following: Tile) -> FileCopy | None:
-        if not isinstance(following, FileCopy):
+    def after(self, earlier: Tile) -> FileCopy | None:
+        """The two as one copy, if this goes on where the earlier one ends."""
+        if not isinstance(earlier, FileCopy):
             return None
-        if following.offset != self.offset + self.size or following.file != self.file:
+        key, size, file, offset = earlier
+        if offset + size != self.offset or file != self.file:
             return None
-        return FileCopy(self.key, self.size + following.size, self.file, self.offset)
+        return FileCopy(key, size + self.size, file, offset)
 
 
 class _Copy(NamedTuple):
@@ -96,14 +98,13 @@ class Tiler:
 
         A quantised weight's codes and scales share their work if they are asked for in a row.
         """
-        if not mosaic.size:
-            return
         if isinstance(mosaic, Piecework):
-            yield from self._piecework(key, mosaic)
-            return
+            return self._piecework(key, mosaic) if mosaic.size else iter(())
         if not self.patches.touches(mosaic) and (copies := self._copies(key, mosaic)):
-            yield from copies
-            return
+            return iter(copies)
+        return self._segmented(key, mosaic) if mosaic.size else iter(())
+
+    def _segmented(self, key: str, mosaic: Mosaic) -> Iterator[Tile]:
         if mosaic.dtype.bits < 8:
             raise RefusalError(f"{key} is {mosaic.dtype.label}, which can only be copied whole")
         for segment in segments(mosaic, self.patches.on(mosaic.sources)):
@@ -138,17 +139,20 @@ class Tiler:
         return self._file_copies(key, source, mosaic.pieces[0].offset, mosaic.size)
 
     def _file_copies(self, key: str, source: FileTensor, start: int, count: int) -> list[FileCopy]:
-        first, size = source.dtype.nbytes(start), source.dtype.nbytes(count)
+        _, dtype, file, offset = source
+        first, size, most = offset + dtype.nbytes(start), dtype.nbytes(count), self.sizes.tile
+        if size <= most:
+            return [FileCopy(key, size, file, first)]
         return [
-            FileCopy(
-                key, min(self.sizes.tile, size - done), source.file, source.offset + first + done
-            )
-            for done in range(0, size, self.sizes.tile)
+            FileCopy(key, min(most, size - at), file, first + at) for at in range(0, size, most)
         ]
 
     def _computed(self, key: str, segment: Segment) -> Iterator[Tile]:
         values = segment.values
         cells = segment.cells(self.sizes.cell)
+        if len(cells) == 1:
+            yield _Computed(key, self, segment, cells)
+            return
         widest = max(
             (self.patches.tensors[name].dtype for name in values.sources),
             key=lambda dtype: dtype.bits,
@@ -156,7 +160,7 @@ class Tiler:
         )
         cell_bytes = max(widest.nbytes(len(cells[0])), values.dtype.nbytes(len(cells[0])))
         limit = self.sizes.tile
-        if len(cells) > 1 and self._is_scattered(values, cells[0]):
+        if self._is_scattered(values, cells[0]):
             limit = self.sizes.band // (1 if _is_moved_only(segment) else 3)
         count = -(-len(cells) // max(1, limit // cell_bytes))
         for index in range(count):

@@ -43,13 +43,13 @@ def to_kohya(lora):
     return {renamed(key): tensor for key, tensor in lora.items()}
 
 
-def copy(model):
-    return model
+def rename(model):
+    return {key.replace("layers.", "blocks."): tensor for key, tensor in model.items()}
 
 
 if __name__ == "__main__":
     name, output, *inputs = sys.argv[1:]
-    jobs = (narrow, split_qkv, merge, compare, stack_ranks, to_kohya, copy)
+    jobs = (narrow, split_qkv, merge, compare, stack_ranks, to_kohya, rename)
     save_file({job.__name__: job for job in jobs}[name](*map(load_file, inputs)), output)
     with open(output, "rb") as written:  # noqa: PTH123
         os.fsync(written.fileno())

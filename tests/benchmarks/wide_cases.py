@@ -142,9 +142,10 @@ class Cases:
         """The LoRA touches 11,000 of them."""
         return self._fuse(self._tiny_shapes(), ranks=(4,), where="layers.1")
 
-    def tiny_tensors_copied(self):
-        model = self._model(self._tiny_shapes())
-        return self._script(["convert", model], "copy", model)
+    def tiny_tensors_remap(self):
+        model, program = self._model(self._tiny_shapes()), self.folder / "rename.aoa"
+        program.write_text("layers.** -> blocks.**")
+        return self._script(["remap", model, "--aoa", program], "rename", model)
 
     def cast_to_fp8(self):
         model = self._model(flux_like(self.gigabytes))
