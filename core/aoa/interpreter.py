@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 
 from ..errors import RefusalError
@@ -29,8 +29,9 @@ from .repeats import Repeater
 from .syntax import Cast, Form, Name, Program, Statement
 from .transform import Call, Transformer
 
+Keys = Sequence[str]
 Writes = list[tuple[str, Value]]
-_PARAMETER_ALONE = {PARAMETER}
+_MOVE = Form.MOVE  # looking up an enum's member is slow
 
 
 class Interpreter:
@@ -48,7 +49,8 @@ class Interpreter:
         destination_degree: int = 1,
     ) -> None:
         self.suffixes = _state_suffixes(program)
-        self.values = source_values(sources, self.suffixes)
+        self.has_state = any(key.endswith(self.suffixes) for key in sources)
+        self.values = source_values(sources, self.suffixes if self.has_state else ())
         self.records = Records(program, recorded or {})
         self.unsourced_position = len(sources)
         self.lost: list[Value] = []
@@ -101,9 +103,13 @@ class Interpreter:
             if adds:
                 found = [lister.destinations(writes, each)[0] for each in bindings]
                 return self._add(call, [key for keys in found for key in keys])
+        if lister:
+            runs = self._listed_runs(call, bindings, reads, lister)
+        else:
+            runs = self._plain_runs(call, bindings, reads, writes)
         made: Writes = []
-        for call.binding in bindings:
-            own = self._apply(call, reads, writes, lister)
+        for read_keys, keys in runs:
+            own = self._apply(call, read_keys, keys)
             made += own
             if sources_first:
                 self._write(own, call)
@@ -113,61 +119,71 @@ class Interpreter:
             self._write(made, call)
         return bool(bindings)
 
-    def _apply(
-        self, call: Call, reads: Sequence[Name], writes: Sequence[Name], lister: Lister | None
-    ) -> Writes:
-        statement, binding, values = call.statement, call.binding, self.values
-        if lister:
-            read_keys, reads = lister.existing(reads, binding, required=True)
-        else:
-            read_keys = [n.pattern.fill(binding) if n.pattern else n.text for n in reads]
+    def _plain_runs(
+        self, call: Call, bindings: list[Binding], reads: Sequence[Name], writes: Sequence[Name]
+    ) -> Iterator[tuple[Keys, Keys]]:
+        """Ready `call` for each binding in turn, and give the keys that it reads and writes."""
+        every = zip(bindings, _filled(reads, bindings), _filled(writes, bindings), strict=True)
+        for call.binding, read_keys, keys in every:
+            call.inputs = self._inputs(read_keys, reads)
+            call.left, call.right = (keys, read_keys) if self._reverse else (read_keys, keys)
+            yield read_keys, keys
+
+    def _listed_runs(
+        self, call: Call, bindings: list[Binding], reads: Sequence[Name], lister: Lister
+    ) -> Iterator[tuple[Keys, Keys]]:
+        """As `_plain_runs`, where a name holds `*`."""
+        for call.binding in bindings:
+            read_keys, readers = lister.existing(reads, call.binding, required=True)
+            call.inputs = self._inputs(read_keys, readers)
+            keys, writers = lister.parts(call, read_keys[0], reverse=self._reverse)
+            call.transposed = [name.transposed for name in (writers if self._reverse else readers)]
+            call.left, call.right = (keys, read_keys) if self._reverse else (read_keys, keys)
+            if not self._reverse:
+                lister.note(call)
+            yield read_keys, keys
+
+    def _inputs(self, keys: Keys, names: Sequence[Name]) -> list[Value]:
         try:
-            inputs = call.inputs = [values[key] for key in read_keys]
+            return list(map(self.values.__getitem__, keys))
         except KeyError as error:
             key = error.args[0]
-            name = reads[read_keys.index(key)]
+            name = names[keys.index(key)]
             if not key:
                 problem = "cannot reverse a split that discards a part"
                 raise TokenError(problem, name.token) from None
-            raise missing(key, name, values) from None
-        if lister:
-            keys, writes = lister.parts(call, read_keys[0], reverse=self._reverse)
-            call.transposed = [name.transposed for name in (writes if self._reverse else reads)]
-        else:
-            keys = [n.pattern.fill(binding) if n.pattern else n.text for n in writes]
-        call.left, call.right = (keys, read_keys) if self._reverse else (read_keys, keys)
-        if lister and not self._reverse:
-            lister.note(call)
+            raise missing(key, name, self.values) from None
 
+    def _apply(self, call: Call, read_keys: Keys, keys: Keys) -> Writes:
+        statement, inputs = call.statement, call.inputs
         first, options = inputs[0], statement.options
-        is_move = statement.form is Form.MOVE
-        is_plain = is_move and not (options.steps or options.fused or call.transposed[0])
-        results = [first.tensors] if is_plain else self._results(call, read_keys, len(keys))
+        is_move = statement.form is _MOVE
+        is_rename = is_move and not (options.steps or options.fused or call.transposed[0])
+        results = [first.tensors] if is_rename else self._results(call, read_keys, len(keys))
         if self._reverse or not options.keep:
             for value in inputs:
                 value.read = True
                 if not is_move:
                     value.kept = False
-        made = [
-            (key, Value(tensors, first.position, statement.line, inputs))
-            for key, tensors in zip(keys, results)  # noqa: B905
-        ]
-        if is_plain and not self._reverse and keys == read_keys:
+        made = []
+        for number, tensors in enumerate(results):
+            made.append((keys[number], Value(tensors, first.position, statement.line, inputs)))
+        if is_rename and not self._reverse and keys == read_keys:
             made[0][1].kept = _is_self_rename(statement)
         return made
 
-    def _results(self, call: Call, keys: list[str], count: int) -> list[dict[str, Mosaic]]:
+    def _results(self, call: Call, keys: Keys, count: int) -> list[dict[str, Mosaic]]:
         """The tensors of each output, by optimizer suffix."""
         inputs = call.inputs
-        first = inputs[0].tensors
-        plain = [v.tensors[PARAMETER] for v in inputs if v.tensors.keys() == _PARAMETER_ALONE]
-        if len(plain) == len(inputs):
-            return [{PARAMETER: made} for made in self._transformed(call, plain, False)]
+        if not self.has_state:
+            plain = [value.tensors[PARAMETER] for value in inputs if value.tensors]
+            if len(plain) == len(inputs):
+                return [{PARAMETER: made} for made in self._transformed(call, plain, False)]
         _check_alike(keys, inputs, call.statement)
         results: list[dict[str, Mosaic]] = [{} for _ in range(count)]
-        for suffix in first:
+        for suffix, first in inputs[0].tensors.items():
             if suffix in ACCUMULATORS:
-                made = [first[suffix]] * count
+                made = [first] * count
                 self.lost += [Value({suffix: value.tensors[suffix]}, -1) for value in inputs[1:]]
             else:
                 tensors = [value.tensors[suffix] for value in inputs]
@@ -235,6 +251,15 @@ class Interpreter:
         return bool(keys)
 
 
+def _filled(names: Sequence[Name], bindings: list[Binding]) -> Iterator[Keys]:
+    """The names' keys under each binding."""
+    columns = [
+        map(name.pattern.fill, bindings) if name.pattern else [name.text] * len(bindings)
+        for name in names
+    ]
+    return zip(*columns, strict=True)
+
+
 def _state_suffixes(program: Program) -> tuple[str, ...]:
     """A suffix that the program spells out is part of ordinary names."""
     suffixes = SLICED_STATE + ACCUMULATORS
@@ -250,7 +275,7 @@ def _is_self_rename(statement: Statement) -> bool:
     return statement.form is Form.MOVE and left.text == statement.right[0].text and not changes
 
 
-def _check_alike(keys: list[str], inputs: list[Value], statement: Statement) -> None:
+def _check_alike(keys: Keys, inputs: list[Value], statement: Statement) -> None:
     first = inputs[0].tensors
     for key, value in zip(keys, inputs, strict=True):
         if not value.tensors and statement.form is not Form.MOVE:

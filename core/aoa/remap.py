@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
-from math import prod
 
 from ..dtypes import DType
 from ..errors import RefusalError
-from ..geometry import Box, Mosaic, Piece, Shape, invert, whole_box
+from ..geometry import Mosaic, Shape
 from .collector import collector_paused
 from .degrees import SourceDegree
 from .errors import AoaError, nearest
 from .interpreter import Interpreter
+from .losses import losses
 from .namespace import PARAMETER, TensorLike, Value, split_suffix
 from .syntax import Program
 
@@ -62,15 +62,15 @@ def evaluate(
         return run, _survivors(run) if like is None else _imitating(program, run, like, excused)
 
     run, outputs = outputs_from(sources)
-    tensors = _tensors(outputs)
+    tensors = {key: value.tensors[PARAMETER] for key, value in outputs.items() if value.tensors}
     dropped = partly_dropped = ()
     if run.lost and any(map(_is_derived, sources, sources.values())):
         # Their pieces name tensors further back, so losses are traced on stand-ins.
         plain = {key: _Header(each.shape, each.dtype) for key, each in sources.items()}
         traced, traced_outputs = outputs_from(plain)
-        dropped, partly_dropped = _losses(sources, traced, traced_outputs)
+        dropped, partly_dropped = losses(sources, traced.lost, traced_outputs)
     elif run.lost:
-        dropped, partly_dropped = _losses(sources, run, outputs)
+        dropped, partly_dropped = losses(sources, run.lost, outputs)
     return Remap(
         tensors,
         dropped,
@@ -115,6 +115,8 @@ def _survivors(run: Interpreter) -> dict[str, Value]:
     """Each output key's value, which holds that key's tensor alone."""
     alive = [item for item in run.values.items() if not item[1].read or item[1].kept]
     alive.sort(key=lambda item: item[1].position)
+    if not run.has_state:
+        return dict(alive)
     outputs = {}
     for name, value in alive:
         if not value.tensors or (len(value.tensors) == 1 and PARAMETER in value.tensors):
@@ -175,55 +177,6 @@ def _check_shape(program: Program, key: str, value: Value, shape: Shape, wanted:
         error = next(each for each in program.statements if each.line == value.line).locate(error)
     error.file = program.name
     raise error
-
-
-def _tensors(outputs: Mapping[str, Value]) -> dict[str, Mosaic]:
-    return {key: value.tensors[PARAMETER] for key, value in outputs.items() if value.tensors}
-
-
-def _losses(
-    sources: Mapping[str, TensorLike], run: Interpreter, outputs: Mapping[str, Value]
-) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The source keys of which nothing is left, and those of which a part is."""
-    lost = [tensor for value in run.lost for tensor in value.tensors.values()]
-    kept: dict[str, list[tuple[Piece, Shape]]] = {key: [] for t in lost for key in t.sources}
-    for tensor in _tensors(outputs).values():
-        for piece in tensor.pieces:
-            if piece.source in kept:
-                kept[piece.source].append((piece, tensor.shape))
-    # An empty tensor has no pieces to follow.
-    vanished = {value.position for value in run.lost} - {v.position for v in outputs.values()}
-    dropped, partly = [], []
-    for position, (key, source) in enumerate(sources.items()):
-        if kept.get(key) == [] or (position in vanished and 0 in source.shape):
-            dropped.append(key)
-        elif key in kept and not _covered(tuple(source.shape), kept[key]):
-            partly.append(key)
-    return tuple(dropped), tuple(partly)
-
-
-def _covered(shape: Shape, pieces: list[tuple[Piece, Shape]]) -> bool:
-    sizes = [piece.size for piece, _ in pieces]
-    if prod(shape) in sizes or sum(sizes) < prod(shape):
-        return prod(shape) in sizes
-    gaps = [whole_box(shape)]
-    for piece, destination in pieces:
-        for part in invert(piece, "", destination, shape):
-            for box in part.solid_boxes():
-                gaps = [rest for gap in gaps for rest in _without(gap, box)]
-    return not gaps
-
-
-def _without(box: Box, hole: Box) -> Iterator[Box]:
-    if any(a.stop <= b.start or b.stop <= a.start for a, b in zip(box, hole, strict=True)):
-        yield box
-        return
-    for axis, (own, cut) in enumerate(zip(box, hole, strict=True)):
-        for side in (range(own.start, cut.start), range(cut.stop, own.stop)):
-            if side:
-                yield (*box[:axis], side, *box[axis + 1 :])
-        shared = range(max(own.start, cut.start), min(own.stop, cut.stop))
-        box = (*box[:axis], shared, *box[axis + 1 :])
 
 
 class _Lines(Mapping[str, tuple[int, ...]]):

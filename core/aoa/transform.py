@@ -30,8 +30,8 @@ class Call:
         self.index = index
         self.statement = statement
         self.binding: Binding = {}
-        self.left: list[str] = []
-        self.right: list[str] = []
+        self.left: Sequence[str] = []
+        self.right: Sequence[str] = []
         self.transposed = [name.transposed for name in statement.left]
         self.inputs: list[Value] = []
         self.notes: list[tuple[str, str, Shape]] = []
@@ -89,7 +89,7 @@ class Transformer:
         return _transposed(tensors, call.transposed) if True in call.transposed else tensors
 
     def _join(
-        self, call: Call, names: list[str], whole: str, parts: list[Mosaic], degree: int
+        self, call: Call, names: Sequence[str], whole: str, parts: list[Mosaic], degree: int
     ) -> Mosaic:
         options = call.statement.options
         if options.stack:
@@ -114,7 +114,7 @@ class Transformer:
         return ops.interleave(joined, axis, sizes, groups)
 
     def _split(
-        self, call: Call, name: str, parts: list[str], tensor: Mosaic, degree: int
+        self, call: Call, name: str, parts: Sequence[str], tensor: Mosaic, degree: int
     ) -> list[Mosaic]:
         options = call.statement.options
         axis = ops.checked_axis(options.axis or 0, name, tensor)

@@ -29,6 +29,8 @@ class Naming:
         self.component = component
         self.layout = layout
         self.view: Mapping[str, Mosaic] = component.view(layout)
+        # A family accounts for its own prefix. Other models may hide their names behind one.
+        self._prefixes = ("",) if component.family else ("", *_USUAL_PREFIXES)
 
     def find(self, module: str, flat: bool) -> list[str]:
         """The real names of the module's main parameter."""
@@ -43,14 +45,6 @@ class Naming:
                 if (name := prefix + module + ending) in self.view:
                     return [name]
         return []
-
-    @cached_property
-    def _prefixes(self) -> tuple[str, ...]:
-        """A family accounts for its own prefix. Other models may hide their names behind one."""
-        if self.component.family is not None:
-            return ("",)
-        used = (each for each in _USUAL_PREFIXES if any(n.startswith(each) for n in self.view))
-        return ("", *used)
 
     @cached_property
     def _flat_names(self) -> dict[str, list[str]]:

@@ -8,6 +8,7 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import accumulate
+from types import ModuleType
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from ..adapters.update import Array, Context
 from ..errors import RefusalError
 from ..geometry import Shape
 from ..storage import Stored
+from . import merge_arrays
 from .counterparts import Foreign
 
 _PARALLEL = 0.9995
@@ -46,6 +48,14 @@ def _load(context: Context, source: Foreign, term: Stored, rows: slice) -> Array
         if refusal.problem.startswith(key):  # its remedy is meant for LoRAs
             refusal.file, refusal.remedy = source.model.checkpoint.path, "Use an undamaged copy."
         raise
+
+
+def _steps(context: Context) -> ModuleType:
+    if context.xp is not np:
+        return merge_arrays
+    from . import merge_kernels
+
+    return merge_kernels
 
 
 def _bands(shape: Shape) -> Iterator[tuple[slice, slice]]:
@@ -130,24 +140,22 @@ class Sparse(OnWeight):
         """Each model's least magnitude that is kept, exactly: its high bits, then its low ones."""
         if self.density == 1:
             return (0.0,) * len(self.models)
-        xp = context.xp
+        xp, steps = context.xp, _steps(context)
         wanted = [max(1, int(self.density * shape[0] * shape[1])) for _ in self.models]
         found = [0] * len(self.models)
         for is_high in (True, False):
-            counts: list[Array] = [0] * len(self.models)
+            counts = context.asarray(np.zeros((len(self.models), 1 << 16), np.int64))
             for band in _bands(shape):
                 base = _read(context, self.base, *band)
                 for index, difference in enumerate(self._differences(context, base, *band)):
-                    bits = difference.reshape(-1).view(xp.int32)
-                    bits &= 0x7FFFFFFF
-                    digits = bits >> 16 if is_high else bits[bits >> 16 == found[index]] & 0xFFFF
-                    counts[index] += xp.bincount(digits, minlength=1 << 16)
+                    high = -1 if is_high else found[index]
+                    steps.count_digits(difference.reshape(-1).view(xp.int32), high, counts[index])
             for index, count in enumerate(counts):
                 present = xp.argwhere(count).reshape(-1)
                 reached = [0, *accumulate(reversed(count[present].tolist()))]
-                steps = bisect_left(reached, wanted[index])
-                wanted[index] -= reached[steps - 1]
-                found[index] = found[index] << 16 | int(present[-steps])
+                place = bisect_left(reached, wanted[index])
+                wanted[index] -= reached[place - 1]
+                found[index] = found[index] << 16 | int(present[-place])
         return tuple(np.array(found, np.int32).view(np.float32).tolist())
 
     def _is_drawn(self, seed: str, rows: slice, columns: slice) -> np.ndarray:
@@ -158,27 +166,27 @@ class Sparse(OnWeight):
         return draws.reshape(-1, self.width)[:, columns] <= round(self.density * (2**32 - 1))
 
     def delta(self, context: Context, rows: slice, columns: slice) -> Array:
-        base = _read(context, self.base, rows, columns)
-        parts = list(self._differences(context, base, rows, columns))
-        for index, (part, (_, weight)) in enumerate(zip(parts, self.models, strict=True)):
+        steps, base = _steps(context), _read(context, self.base, rows, columns)
+        parts = [each.reshape(-1) for each in self._differences(context, base, rows, columns)]
+        weights = [weight for _, weight in self.models]
+        total = context.xp.zeros_like(parts[0])
+        for index, (part, weight) in enumerate(zip(parts, weights, strict=True)):
             if self.seeds:
-                part *= context.asarray(self._is_drawn(self.seeds[index], rows, columns))
-                part *= weight / self.density
+                drawn = self._is_drawn(self.seeds[index], rows, columns)
+                part *= context.asarray(drawn).reshape(-1)
+                floor, gain = 0.0, weight / self.density
             else:
-                part *= abs(part) >= self.floors[index]
-                part *= weight
-        total: Array = sum(parts[1:], parts[0])
-        if self.elects and len(parts) > 1:
-            is_up = total >= 0
-            for part in parts:
-                part *= (part > 0) == is_up
-            total = sum(parts[1:], parts[0])
-        if not self.seeds:
-            voters: Array = context.xp.zeros_like(total)
-            for part, (_, weight) in zip(parts, self.models, strict=True):
-                voters += (part != 0) * np.float32(weight)
-            voters += voters == 0
-            total /= voters
+                floor, gain = self.floors[index], weight
+            steps.trim_and_add(part, np.float32(floor), np.float32(gain), total)
+        if self.elects:
+            majority = total
+            total, votes = context.xp.zeros_like(majority), context.xp.zeros_like(majority)
+            for part, weight in zip(parts, weights, strict=True):
+                steps.add_agreeing(part, np.float32(weight), majority, total, votes)
+            if not self.seeds:
+                votes += votes == 0
+                total /= votes
+        total = total.reshape(base.shape)
         if self.base is not None:
             base -= context.weight(rows, columns)
             total += base

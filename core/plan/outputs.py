@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -17,7 +17,7 @@ from ..storage.json_files import json_bytes, read_json_object
 from ..storage.parallel_shards import shard_metadata, shard_name
 from ..storage.safetensors_format import SUFFIXES, make_header
 from .casting import FP8_SCALED, Cast, matches
-from .physical import Layer, Output, layer_of, markers, size_of
+from .physical import Layer, layer_of, markers, size_of
 from .plan import OutputFile
 from .recipe import Recipe, Sharding
 
@@ -137,15 +137,16 @@ def _metadata(weights: WeightSet) -> Mapping[str, str]:
 
 
 def _layers(cast: Cast, checkpoint: Checkpoint) -> list[Layer]:
+    if not cast.encodings:
+        return [{key: mosaic} for key, mosaic in cast.tensors.items()]
     layers = [
         layer_of(key, mosaic, cast.encodings.get(key), checkpoint.tensors)
         for key, mosaic in cast.tensors.items()
     ]
-    if cast.encodings:
-        layers += [{key: marker} for key, marker in markers(cast.encodings).items()]
-        [(key, uses)] = Counter(key for layer in layers for key in layer).most_common(1)
-        if uses > 1:
-            raise RefusalError(f"{key} would be both a tensor and another's scale or marker")
+    layers += [{key: marker} for key, marker in markers(cast.encodings).items()]
+    [(key, uses)] = Counter(key for layer in layers for key in layer).most_common(1)
+    if uses > 1:
+        raise RefusalError(f"{key} would be both a tensor and another's scale or marker")
     return layers
 
 
@@ -162,14 +163,16 @@ def _mosaics(layers: Sequence[Layer]) -> dict[str, Mosaic]:
 def _file(name: str, layers: Sequence[Layer], metadata: Mapping[str, str]) -> OutputFile:
     # Wider types go first, which aligns every tensor for loaders that map the file. Scales take
     # their codes along where that upsets nothing, so that one reading of the weight serves both.
-    placed: list[tuple[int, str, Output]] = []
+    by_width: dict[int, Layer] = defaultdict(dict)
     for layer in layers:
-        widest = max(each.dtype.bits for each in layer.values())
+        widest = max(each.dtype.bits for each in layer.values()) if len(layer) > 1 else 0
         for key, each in layer.items():
             bits = each.dtype.bits
             follows = bits < widest and each.size * bits % widest == 0
-            placed.append((widest if follows else bits, key, each))
-    ordered = {key: each for _, key, each in sorted(placed, key=lambda item: -item[0])}
+            by_width[widest if follows else bits][key] = each
+    ordered: Layer = {}
+    for width in sorted(by_width, reverse=True):
+        ordered |= by_width[width]
     entries = ((key, each.shape, each.dtype) for key, each in ordered.items())
     return OutputFile(name, make_header(entries, metadata), ordered)
 

@@ -65,7 +65,7 @@ class Encoding:
 
 
 def size_of(outputs: Mapping[str, Output]) -> int:
-    return sum(each.dtype.nbytes(each.size) for each in outputs.values())
+    return sum([each.dtype.nbytes(prod(each.shape)) for each in outputs.values()])
 
 
 def layer_of(

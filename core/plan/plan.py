@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from ..errors import RefusalError
 from ..families import Model
@@ -21,14 +21,15 @@ if TYPE_CHECKING:
     from ..aoa import Remap
 
 
-class OutputFile(NamedTuple):
+@dataclass(frozen=True)
+class OutputFile:
     """A header, and then these tensors back to back. `name` is "" when the output is one file."""
 
     name: str
     header: bytes
     tensors: Mapping[str, Output]
 
-    @property
+    @cached_property
     def size(self) -> int:
         return len(self.header) + size_of(self.tensors)
 

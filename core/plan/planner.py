@@ -63,11 +63,13 @@ def open_stack(
 
 def plan_recipe(recipe: Recipe, model: Model, stack: Sequence[tuple[LoraEntry, Adapter]]) -> Plan:
     """Plan a recipe with `stack` as its LoRAs."""
-    if stack and model.checkpoint.path and is_adapter(model.checkpoint):
+    matches = [match_adapter(model, adapter) for _, adapter in stack]
+    is_misfit = any(match.unplaced for match in matches)
+    if is_misfit and model.checkpoint.path and is_adapter(model.checkpoint):
         remedy = "Give the base model first, and this file as a LoRA."
         raise RefusalError("this is a LoRA, not a model", file=model.checkpoint.path, remedy=remedy)
     recipe = replace(recipe, loras=tuple(entry for entry, _ in stack))
-    return make_plan(recipe, model, [match_adapter(model, adapter) for _, adapter in stack])
+    return make_plan(recipe, model, matches)
 
 
 def make_plan(recipe: Recipe, model: Model, matches: Sequence[Match]) -> Plan:

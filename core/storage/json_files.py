@@ -9,7 +9,8 @@ from typing import Any
 
 from ..errors import RefusalError
 from .checkpoint import CONFIG
-from .safetensors_format import MAX_HEADER_BYTES, read_start
+from .faults import MAX_HEADER_BYTES
+from .safetensors_format import read_start
 from .tensors import InputFile
 
 

@@ -14,9 +14,11 @@ from .gguf_files.header import MAGIC
 from .gguf_files.opening import open_gguf
 from .json_files import read_config, read_json_object
 from .parallel_shards import SHARD_NAME, open_shards
-from .pickles import is_pickle, read_pickle
 from .safetensors_format import Contents, read_safetensors, read_start
 from .tensors import InputFile, Stored
+
+_ZIP = b"PK\x03\x04"
+_OLD_TORCH_FILE = b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
 
 
 def open_checkpoint(location: str | PathLike[str]) -> Checkpoint:
@@ -52,7 +54,13 @@ def _open(path: Path) -> Checkpoint:
 
 def read_file(path: Path) -> Contents:
     """One weights file, whose format is told by its content."""
-    return read_pickle(path) if is_pickle(read_start(path)) else read_safetensors(path)
+    start = read_start(path)
+    # A safetensors header's length can spell a zip file's signature.
+    if not start.startswith((_ZIP, _OLD_TORCH_FILE)) or start[8:10] == b'{"':
+        return read_safetensors(path)
+    from .pickles import read_pickle
+
+    return read_pickle(path)
 
 
 def _index_of(path: Path) -> Path | None:

@@ -4,25 +4,25 @@ from __future__ import annotations
 
 import pickletools
 import struct
+import threading
 import warnings
 import zipfile
 from _compat_pickle import IMPORT_MAPPING, NAME_MAPPING
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
-from itertools import pairwise
 from pathlib import Path
 from typing import IO, Any
 
-from ..dtypes import BY_TORCH_NAME
 from ..errors import RefusalError, refusing_os_errors
-from ..geometry import Mosaic, Piece, Run, Shape
-from ..geometry.box import unravel
-from .safetensors_format import MAX_HEADER_BYTES, Contents
-from .tensors import AssembledTensor, FileTensor, InputFile, MemoryTensor, Stored
+from .faults import MAX_HEADER_BYTES
+from .pickle_views import by_offset
+from .safetensors_format import Contents
+from .tensors import InputFile, MemoryTensor, Stored
 
-_ZIP = b"PK\x03\x04"
-_OLD_FORMAT = b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
+_ZIP = b"PK"
 _WRAPPERS = ("state_dict", "model_state_dict", "module", "model")
+_reading = threading.Lock()
+"""torch has one list of allowed classes, and a reader that ends takes its own off it."""
 
 
 class _Ignored:
@@ -40,20 +40,17 @@ class _IgnoredDict:
         return OrderedDict()
 
 
-def is_pickle(start: bytes) -> bool:
-    return start.startswith((_ZIP, _OLD_FORMAT)) and start[8:10] != b'{"'
-
-
 def read_pickle(path: Path) -> Contents:
     """Zip-based files are read by offset. The older format has to be loaded whole."""
     file = InputFile.at(path)
     with refusing_os_errors(path, "read it"), path.open("rb") as stream:
         try:
             classes, records = _survey(stream)
-            tensors: dict[str, Stored] | None
-            tensors = _by_offset(file, _load(stream, classes, "meta"), records) if records else None
+            tensors: dict[str, Stored] | None = None
+            if records:
+                tensors = by_offset(file, _tensors_in(_load(stream, classes, "meta")), records)
             if tensors is None:
-                loaded = _load(stream, classes, "cpu").items()
+                loaded = _tensors_in(_load(stream, classes, "cpu")).items()
                 tensors = {k: MemoryTensor.of(k, t.resolve_neg().resolve_conj()) for k, t in loaded}
         except RefusalError as refusal:
             raise RefusalError(refusal.problem, file=path, remedy=refusal.remedy) from None
@@ -74,7 +71,7 @@ def _reason(error: Exception) -> str:
 
 def _survey(stream: IO[bytes]) -> tuple[set[str], dict[int, int]]:
     """The classes that the pickle names, and the size of the data at each offset."""
-    is_zip = stream.read(4) == _ZIP
+    is_zip = stream.read(len(_ZIP)) == _ZIP
     stream.seek(0)
     if not is_zip:
         # The model is the fourth pickle, after a magic number, a version and system details.
@@ -86,10 +83,8 @@ def _survey(stream: IO[bytes]) -> tuple[set[str], dict[int, int]]:
             raise RefusalError("this is a zip archive, not a model", remedy="Unpack it first.")
         if pickle.file_size > MAX_HEADER_BYTES:
             raise RefusalError(f"its description is over the limit of {MAX_HEADER_BYTES:,} bytes")
-        if (
-            sum(each.file_size for each in entries)
-            > 8 * sum(e.compress_size for e in entries) + 2**26
-        ):
+        packed = sum(each.compress_size for each in entries)
+        if sum(each.file_size for each in entries) > 8 * packed + 2**26:
             raise RefusalError("it would unpack to over eight times its size, which no model does")
         with archive.open(pickle) as content:
             classes = set(_named_classes(content))
@@ -115,15 +110,23 @@ def _named_classes(stream: IO[bytes]) -> Iterator[str]:
             )
 
 
-def _load(stream: IO[bytes], classes: set[str], device: str) -> dict[str, Any]:
+def _load(stream: IO[bytes], classes: set[str], device: str) -> Any:
     import torch
 
     # The reader prefers its own list of tensor classes to these stand-ins.
     ignored: Any = [(_IgnoredDict if n.lower().endswith("dict") else _Ignored, n) for n in classes]
-    with torch.serialization.safe_globals(ignored), warnings.catch_warnings(action="ignore"):
+    allowing = torch.serialization.safe_globals(ignored)
+    with _reading, allowing, warnings.catch_warnings(action="ignore"):
         stream.seek(0)  # given a path, torch would tell the format by its name
-        loaded = torch.load(stream, map_location=device, weights_only=True)
-    for _ in _WRAPPERS if isinstance(loaded, Mapping) else ():
+        return torch.load(stream, map_location=device, weights_only=True)
+
+
+def _tensors_in(loaded: Any) -> dict[str, Any]:
+    """Those of the model in a trainer's wrappers, with nested dictionaries' keys joined by dots."""
+    import torch
+
+    loaded = loaded if isinstance(loaded, Mapping) else {}
+    for _ in _WRAPPERS:
         inner = next((loaded[k] for k in _WRAPPERS if isinstance(loaded.get(k), Mapping)), None)
         if inner is None:
             break
@@ -140,7 +143,7 @@ def _load(stream: IO[bytes], classes: set[str], device: str) -> dict[str, Any]:
                 yield from flattened(value, f"{prefix}{key}.")
 
     tensors: dict[str, Any] = {}
-    for key, tensor in flattened(loaded, "") if isinstance(loaded, Mapping) else ():
+    for key, tensor in flattened(loaded, ""):
         if tensors.setdefault(key, tensor) is not tensor:
             raise RefusalError(f"its nested dictionaries give two tensors the name {key}")
     if not tensors:
@@ -149,45 +152,3 @@ def _load(stream: IO[bytes], classes: set[str], device: str) -> dict[str, Any]:
             remedy="Save the model's state_dict(), not the model itself.",
         )
     return tensors
-
-
-def _by_offset(
-    file: InputFile, tensors: Mapping[str, Any], records: Mapping[int, int]
-) -> dict[str, Stored] | None:
-    """None if the archive was packed again, or a view is more than a slice of what is stored."""
-    found: dict[str, Stored] = {}
-    for key, tensor in tensors.items():
-        storage, shape = tensor.untyped_storage(), tuple(tensor.shape)
-        dtype = BY_TORCH_NAME[str(tensor.dtype).removeprefix("torch.")]
-        start = getattr(storage, "_checkpoint_offset", None)
-        if start is None or records.get(start) != storage.nbytes():
-            return None
-        if tensor.is_neg() or tensor.is_conj():
-            return None
-        first, strides = tensor.storage_offset(), tensor.stride()
-        if tensor.is_contiguous():
-            found[key] = FileTensor(shape, dtype, file, start + dtype.nbytes(first))
-            continue
-        runs = tuple(Run(a, 1, shape[a], strides[a]) for a in range(len(shape)) if shape[a] > 1)
-        if (around := _sliced_from(runs, first, storage.nbytes() // tensor.itemsize)) is None:
-            return None
-        origin, outer = around
-        whole = FileTensor(outer, dtype, file, start + dtype.nbytes(origin))
-        mosaic = Mosaic(shape, dtype, (Piece("", first - origin, (0,) * len(shape), runs),))
-        found[key] = AssembledTensor(mosaic, {"": whole})
-    return found
-
-
-def _sliced_from(runs: tuple[Run, ...], first: int, stored: int) -> tuple[int, Shape] | None:
-    """The start and shape of a row-major array in the storage that the view is a box of."""
-    runs = tuple(sorted(runs, key=lambda run: -run.stride))
-    strides = [*(run.stride for run in runs), 1]
-    if any(not inner or outer % inner for outer, inner in pairwise(strides)):
-        return None
-    shape = (runs[0].length, *(outer // inner for outer, inner in pairwise(strides)))
-    size = shape[0] * strides[0]
-    origin = min(first, stored - size)
-    if origin < 0 or first - origin >= size:
-        return None
-    ends = zip(unravel(first - origin, shape), runs, shape, strict=False)
-    return (origin, shape) if all(at + run.length <= n for at, run, n in ends) else None

@@ -13,11 +13,11 @@ import msgspec
 from ..dtypes import DType
 from ..errors import RefusalError, refusing_os_errors
 from ..geometry import Shape
+from .faults import MAX_HEADER_BYTES, cut_short, damaged, not_a_model
 from .tensors import FileTensor, InputFile, Stored
 
 SUFFIXES = (".safetensors", ".sft")
-MAX_HEADER_BYTES = 100_000_000
-_DOWNLOAD_AGAIN = "Download it again."
+_METADATA = "__metadata__"
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 
@@ -54,85 +54,56 @@ def read_start(path: Path, size: int = 512) -> bytes:
 def read_safetensors(path: Path) -> Contents:
     start = read_start(path)
     file = InputFile.at(path)
-    length = int.from_bytes(start[:8], "little")
-    if start[8:9] != b"{" or length > MAX_HEADER_BYTES:
-        raise _not_safetensors(path, start)
-    if 8 + length > file.size:
-        raise _cut_short(file, f"its header alone takes {8 + length:,}")
-    entries, metadata = _parse(path, read_start(path, 8 + length)[8:])
+    data_start = 8 + int.from_bytes(start[:8], "little")
+    if start[8:9] != b"{" or data_start - 8 > MAX_HEADER_BYTES:
+        raise not_a_model(path, start)
+    if data_start > file.size:
+        raise cut_short(file.size, f"but its header alone takes {data_start:,}", path)
+    entries, metadata = _parse(path, memoryview(read_start(path, data_start))[8:])
     tensors: dict[str, Stored] = {}
     position = 0
-    for name, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
-        begin, end = entry.data_offsets
+    for name, entry in sorted(entries, key=lambda item: item[1].data_offsets):
+        shape, dtype, (begin, end) = entry.shape, entry.dtype, entry.data_offsets
         if begin != position:
             fault = "overlaps the tensor before it" if begin < position else "follows a gap"
-            raise _damaged(path, f"{name} {fault}, or a name is used twice")
-        if prod(entry.shape) * entry.dtype.bits != 8 * (end - begin):
-            size = f"{list(entry.shape)} {entry.dtype.label}"
-            raise _damaged(path, f"{name} is {size} but has {end - begin:,} bytes")
-        tensors[name] = FileTensor(entry.shape, entry.dtype, file, 8 + length + begin)
+            raise damaged(f"{name} {fault}, or a name is used twice", path)
+        if prod(shape) * dtype.bits != 8 * (end - begin):
+            fault = f"{name} is {list(shape)} {dtype.label} but has {end - begin:,} bytes"
+            raise damaged(fault, path)
+        # The named constructor takes twice as long, and a file may hold 100,000 tensors.
+        tensors[name] = tuple.__new__(FileTensor, (shape, dtype, file, data_start + begin))
         position = end
-    expected = 8 + length + position
+    expected = data_start + position
     if file.size < expected:
-        raise _cut_short(file, f"its header describes {expected:,}")
+        raise cut_short(file.size, f"but its header describes {expected:,}", path)
     if file.size > expected:
-        raise _damaged(path, f"it has {file.size:,} bytes, but its header describes {expected:,}")
+        raise damaged(f"it has {file.size:,} bytes, but its header describes {expected:,}", path)
     return Contents(file, tensors, metadata)
 
 
-def _parse(path: Path, header: bytes) -> tuple[dict[str, _Entry], dict[str, str]]:
+def _parse(path: Path, header: memoryview) -> tuple[Iterable[tuple[str, _Entry]], dict[str, str]]:
     name = "the header"
+    entries: list[_Entry] = []
+    names: list[str] = []
     try:
         raw = msgspec.json.decode(header, type=dict[str, msgspec.Raw])
-        name = "__metadata__"
+        name = _METADATA
         metadata = msgspec.json.decode(raw.pop(name, b"null"), type=dict[str, str] | None)
-        entries = {}
-        for name, text in raw.items():
-            entries[name] = _decode_entry(text)
+        names += raw
+        entries += map(_decode_entry, raw.values())
     except (ValueError, RecursionError, msgspec.DecodeError) as error:
-        raise _damaged(path, f"{name} cannot be read ({error})") from None
-    return entries, metadata or {}
-
-
-def _damaged(path: Path, fault: str) -> RefusalError:
-    return RefusalError(f"the file is damaged: {fault}", file=path, remedy=_DOWNLOAD_AGAIN)
-
-
-def _cut_short(file: InputFile, expectation: str) -> RefusalError:
-    return RefusalError(
-        f"the file ends after {file.size:,} bytes, but {expectation}",
-        file=file.path,
-        remedy=f"The download was probably cut short. {_DOWNLOAD_AGAIN}",
-    )
-
-
-def _not_safetensors(path: Path, start: bytes) -> RefusalError:
-    text = start.decode("utf-8-sig", "replace").lstrip().lower()
-    if not start:
-        problem, remedy = "the file is empty", _DOWNLOAD_AGAIN
-    elif text.startswith("version https://git-lfs"):
-        problem = "this is a Git LFS pointer, not the file it points to"
-        remedy = "Run `git lfs pull`, or download the file itself."
-    elif text.startswith("<"):
-        problem = "this is a web page, not a model"
-        remedy = "The site probably wanted a login. Download it again with its download button."
-    elif text.startswith("{") and "\0" not in text:
-        problem = "this is JSON text, not a model"
-        remedy = "If it was downloaded, it may hold the site's error message."
-    elif not any(start):
-        problem, remedy = "the file starts with zeros, so it was never finished", _DOWNLOAD_AGAIN
-    else:
-        problem, remedy = "this is not a model or LoRA in a format that Tensorweld reads", ""
-    return RefusalError(problem, file=path, remedy=remedy)
+        name = names[len(entries)] if names else name
+        raise damaged(f"{name} cannot be read ({error})", path) from None
+    return zip(names, entries, strict=True), metadata or {}
 
 
 def make_header(tensors: Iterable[tuple[str, Shape, DType]], metadata: Mapping[str, str]) -> bytes:
     """Everything before the data, for tensors stored back to back in this order."""
-    entries: dict[str, object] = {"__metadata__": dict(metadata)} if metadata else {}
+    entries: dict[str, object] = {_METADATA: dict(metadata)} if metadata else {}
     position = 0
     for name, shape, dtype in tensors:
-        if name == "__metadata__":
-            raise RefusalError("a tensor cannot be named __metadata__")
+        if name == _METADATA:
+            raise RefusalError(f"a tensor cannot be named {_METADATA}")
         end = position + dtype.nbytes(prod(shape))
         entries[name] = _Entry(dtype, shape, (position, end))
         position = end

@@ -14,7 +14,7 @@ from ...dtypes import DType
 from ...plan.physical import Weight
 from ...storage import QuantisedTensor
 from ...storage.codecs import BlockCodec, ScaledCodec
-from ...storage.codecs.scaled import SCALE, ZERO, as_matrix
+from ...storage.codecs.scaled import SCALE, ZERO, scaled_matrix
 from ...storage.tensors import CODES, storage_size
 from ..arrays import Array
 from ..lane import Codes, Lane, Product, expanded
@@ -44,7 +44,7 @@ class Exact:
         mosaic = weight.mosaic
         self._segments = list(segments(mosaic, tiler.patches.on(mosaic.sources)))
         self._starts = [segment.start for segment in self._segments]
-        self.row = as_matrix(mosaic.shape)[1]
+        self.row = scaled_matrix(mosaic.shape)[1]
 
         is_plain_run = mosaic.is_run and len(mosaic.pieces[0].casts) <= 1
         self._source = source = self.tensors[mosaic.sources[0]] if is_plain_run else None

@@ -26,9 +26,9 @@ from .scaled import (
     Marker,
     Naming,
     ScaledCodec,
-    as_matrix,
     beside,
     module_of,
+    scaled_matrix,
 )
 
 COMFY_QUANT = "comfy_quant"
@@ -57,12 +57,15 @@ def fold_scales(
     settings = (config or {}).get("quantization_config")
     settings = settings if isinstance(settings, dict) else {}
     foreign.check_config(settings)
-    entries = _layer_entries(tensors, metadata)
-    foreign.check_names(tensors)
-    markers = [
-        Marker(key.removesuffix(MARKER), tensors[key])
-        for key in sorted((k for k in tensors if k.endswith(MARKER)), key=len, reverse=True)
-    ]
+    # No scale, marker or sign of quantisation has these endings, and nearly every other key has.
+    unusual = {key: each for key, each in tensors.items() if not key.endswith((".weight", ".bias"))}
+    entries = _layer_entries(unusual, metadata)
+    foreign.check_names(unusual)
+    if not unusual:
+        return tensors
+    marks = sorted((key for key in unusual if key.endswith(MARKER)), key=len, reverse=True)
+    markers = [Marker(key.removesuffix(MARKER), tensors[key]) for key in marks]
+    configured_block = _configured_block(settings)
     folded: dict[str, tuple[str, QuantisedTensor]] = {}
     used: set[str] = set()
     for stored, codes in tensors.items():
@@ -72,31 +75,20 @@ def fold_scales(
         scale = tensors[beside(key, naming.scale)]
         _check_types(stored, codes, scale, naming)
         zero = tensors.get(beside(key, naming.zero)) if naming.zero else None
-        marker = next((each for each in markers if key.startswith(each.prefix)), None)
-        block = _configured_block(settings) or (_USUAL_BLOCK if naming is SCALE_INV else None)
-        group = _group(stored, codes.shape, scale.shape, block)
+        block = configured_block or (_USUAL_BLOCK if naming is SCALE_INV else None)
         codec = ScaledCodec(
             codes.dtype,
             naming,
-            group,
+            _group(stored, codes.shape, scale.shape, block),
             scale.shape,
             scale.dtype,
             zero.dtype if zero else None,
-            marker,
+            next((each for each in markers if key.startswith(each.prefix)), None),
             entries.get(module_of(key)),
         )
-        parts = codec.parts(key, codes.shape)
-        for role, part in parts.items():
-            found = tensors.get(part.key)
-            if not found or (role != CODES and prod(found.shape) != prod(parts[SCALE].shape)):
-                raise RefusalError(f"{part.key} is missing, or does not fit {parts[SCALE].key}")
-        endings = (*_COMPANIONS, "weight") if naming.codes else _COMPANIONS
-        companions = {e: tensors[beside(key, e)] for e in endings if beside(key, e) in tensors}
-        own = {role: tensors[part.key] for role, part in parts.items()}
-        folded[stored] = key, QuantisedTensor(codes.shape, codec, own, companions)
-        used.update(part.key for part in parts.values())
-        used.update(beside(key, ending) for ending in companions)
-        used.update([marker.prefix + MARKER] if marker else [])
+        weight, own_keys = _gathered(key, codes.shape, codec, tensors)
+        folded[stored] = key, weight
+        used.update(own_keys)
     if folded:
         tensors = dict(
             folded.get(key) or (key, tensor)
@@ -105,6 +97,24 @@ def fold_scales(
         )
     foreign.refuse_stray_scales(tensors, moving_only=True)
     return tensors
+
+
+def _gathered(
+    key: str, shape: Shape, codec: ScaledCodec, tensors: Mapping[str, Stored]
+) -> tuple[QuantisedTensor, list[str]]:
+    """The weight, and the stored keys that it stands for."""
+    parts = codec.parts(key, shape)
+    for role, part in parts.items():
+        found = tensors.get(part.key)
+        if not found or (role != CODES and prod(found.shape) != prod(codec.scale_shape)):
+            raise RefusalError(f"{part.key} is missing, or does not fit {parts[SCALE].key}")
+    endings = (*_COMPANIONS, "weight") if codec.naming.codes else _COMPANIONS
+    companions = {e: tensors[beside(key, e)] for e in endings if beside(key, e) in tensors}
+    keys = [*(part.key for part in parts.values()), *(beside(key, each) for each in companions)]
+    if codec.marker:
+        keys.append(codec.marker.prefix + MARKER)
+    own = {role: tensors[part.key] for role, part in parts.items()}
+    return QuantisedTensor(shape, codec, own, companions), keys
 
 
 def _naming(key: str, tensors: Mapping[str, Stored]) -> tuple[str, Naming] | None:
@@ -157,20 +167,21 @@ def _parsed(text: str | bytes, name: str) -> dict[str, Any]:
 
 
 def _configured_block(settings: Mapping[str, Any]) -> Shape | None:
-    blocks = [settings.get("weight_block_size")]
+    blocks: list[Any] = [settings.get("weight_block_size")]
     schemes = settings.get("config_groups")
     for scheme in schemes.values() if isinstance(schemes, dict) else ():
         if isinstance(scheme, dict) and isinstance(scheme.get("weights"), dict):
             blocks.append(scheme["weights"].get("block_structure"))
     for block in blocks:
-        if isinstance(block, list) and [type(n) is int and n > 0 for n in block] == [True] * 2:
+        is_pair = isinstance(block, list) and len(block) == 2
+        if is_pair and all(type(length) is int and length > 0 for length in block):
             return tuple(block)
     return None
 
 
 def _group(key: str, shape: Shape, scales: Shape, block: Shape | None) -> tuple[int, int]:
     """How many rows and columns share a scale."""
-    rows, columns = as_matrix(shape)
+    rows, columns = scaled_matrix(shape)
     if prod(scales) == 1 and not (block and len(scales) == 2):
         return WHOLE, WHOLE
     stacked = len(shape) == len(scales) == 3

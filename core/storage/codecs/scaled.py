@@ -100,7 +100,7 @@ class ScaledCodec:
         return self.codes, self.group, self.scale_type, self.zero_type, self.naming.divides
 
     def groups(self, shape: Shape) -> Groups:
-        rows, columns = as_matrix(shape)
+        rows, columns = scaled_matrix(shape)
         return Groups(rows, columns, min(rows, self.group[0]), min(columns, self.group[1]))
 
     def parts(self, key: str, shape: Shape) -> dict[str, Part]:
@@ -132,8 +132,11 @@ class ScaledCodec:
         )
 
 
-def as_matrix(shape: Shape) -> tuple[int, int]:
-    """Stacked experts have rows within each expert; a convolution's kernel is part of its row."""
+def scaled_matrix(shape: Shape) -> tuple[int, int]:
+    """The rows and columns that scales divide.
+
+    Stacked experts have rows within each expert; a convolution's kernel is part of its row.
+    """
     split = len(shape) - 1 if len(shape) <= 3 else 1
     return prod(shape[:split]), prod(shape[split:])
 

@@ -12,10 +12,10 @@ from typing import Any, BinaryIO, NamedTuple
 
 from ...errors import RefusalError
 from ...geometry import Shape
+from ..faults import MAX_HEADER_BYTES, cut_short, damaged
 
 MAGIC = b"GGUF"
 SUFFIX = ".gguf"
-MAX_HEADER_BYTES = 100_000_000
 _MAX_ENTRIES = 1_000_000
 _MAX_AXES = 8
 _UINT32, _INT32, _STRING, _ARRAY = 4, 5, 8, 9
@@ -96,10 +96,6 @@ def _string(text: str) -> bytes:
     return _LENGTH.pack(len(data)) + data
 
 
-def damaged(fault: str) -> RefusalError:
-    return RefusalError(f"the file is damaged: {fault}", remedy="Download it again.")
-
-
 def read_header(stream: BinaryIO) -> tuple[Header, int]:
     """The header, and where the data starts."""
     cursor = _Cursor(stream)
@@ -142,10 +138,7 @@ class _Cursor:
         if self.position > len(self._data):
             self._data += self._stream.read(self.position - len(self._data) + (1 << 20))
         if self.position > len(self._data):
-            raise RefusalError(
-                f"the file ends after {len(self._data):,} bytes, within its header",
-                remedy="The download was probably cut short. Download it again.",
-            )
+            raise cut_short(len(self._data), "within its header")
         return start
 
     def numbers(self, layout: str) -> tuple[Any, ...]:
@@ -175,7 +168,8 @@ class _Cursor:
             self._skip_strings(count)
         elif kind == _ARRAY and depth < _MAX_AXES and count <= _MAX_ENTRIES:
             for _ in range(count):
-                self._skip(*self.numbers("IQ"), depth=depth + 1)  # pyright: ignore[reportCallIssue]
+                inner_kind, inner_count = self.numbers("IQ")
+                self._skip(inner_kind, inner_count, depth + 1)
         else:
             raise damaged(f"a field holds {count:,} values of type {kind}")
 

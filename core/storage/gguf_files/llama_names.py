@@ -8,7 +8,8 @@ from __future__ import annotations
 import re
 
 from ...geometry import Mosaic
-from .header import Header, damaged
+from ..faults import damaged
+from .header import Header
 
 _ENDS = {"token_embd": "model.embed_tokens", "output": "lm_head"}
 _LINEARS = {
@@ -35,7 +36,6 @@ _BLOCKS = {
     **dict.fromkeys(("gemma", "gemma2", "gemma3"), _LINEARS),
 }
 _NAME = re.compile(r"(?:blk\.(\d+)\.)?(\w+)\.(weight|bias)")
-HEAD = "lm_head.weight"
 
 
 def is_language_model(header: Header) -> bool:

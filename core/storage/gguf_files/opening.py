@@ -11,9 +11,10 @@ from ...errors import RefusalError, naming_file, refusing_os_errors
 from ...geometry import Mosaic, Shape
 from ..checkpoint import Checkpoint, WeightSet
 from ..codecs import BlockCodec, foreign
+from ..faults import cut_short, damaged
 from ..tensors import CODES, AssembledTensor, FileTensor, InputFile, QuantisedTensor, Stored
 from . import llama_names
-from .header import Entry, Header, damaged, read_header
+from .header import Entry, Header, read_header
 
 TRUE_SHAPE = "comfy.gguf.orig_shape."
 PLAIN_TYPES = {
@@ -58,10 +59,18 @@ def _check_kind(header: Header) -> None:
         raise RefusalError(
             "this is a llama.cpp adapter", remedy="Use the PEFT LoRA that it was converted from."
         )
-    if scale := next(
-        (n for n in header.entries if n.endswith((".weight_scale", ".scale_weight"))), None
-    ):
-        raise foreign.unknown("scales beside GGUF blocks", scale)
+    for name in header.entries:
+        if _is_weight_scale(header, name):
+            raise foreign.unknown("scales beside GGUF blocks", name)
+
+
+def _is_weight_scale(header: Header, name: str) -> bool:
+    """llama.cpp multiplies a layer's output by its `.scale`, so an update would be scaled too."""
+    if not name.endswith(".scale"):
+        return name.endswith((".weight_scale", ".scale_weight"))
+    weight = name.removesuffix("scale") + "weight"
+    takes_adapters = llama_names.usual_name(header.architecture, weight) != weight
+    return takes_adapters and weight in header.entries
 
 
 def _tensor(header: Header, entry: Entry, file: InputFile, start: int) -> Stored:
@@ -75,10 +84,7 @@ def _tensor(header: Header, entry: Entry, file: InputFile, start: int) -> Stored
         )
     size = (codec or rows.dtype).nbytes(rows.size)
     if offset + size > file.size:
-        raise RefusalError(
-            f"the file ends after {file.size:,} bytes, but {entry.name} reaches {offset + size:,}",
-            remedy="The download was probably cut short. Download it again.",
-        )
+        raise cut_short(file.size, f"but {entry.name} reaches {offset + size:,}")
     stored: Stored = FileTensor(
         (size,) if codec else shape, DType.U8 if codec else rows.dtype, file, offset
     )
