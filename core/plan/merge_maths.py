@@ -13,7 +13,7 @@ from types import ModuleType
 import numpy as np
 
 from ..adapters.kinds.kind import OnWeight
-from ..adapters.kinds.tiling import bands, everything
+from ..adapters.kinds.tiling import TILE, bands, everything
 from ..adapters.update import Array, Context
 from ..errors import RefusalError
 from ..geometry import Shape
@@ -58,8 +58,15 @@ def _steps(context: Context) -> ModuleType:
     return merge_kernels
 
 
-def _bands(shape: Shape) -> Iterator[tuple[slice, slice]]:
-    return ((rows, everything(shape[1])) for rows in bands(everything(shape[0]), shape[1]))
+def _bands(context: Context, rows: slice, columns: slice) -> Iterator[slice]:
+    """On the CPU, the many temporaries of a whole tile would be fresh memory each time."""
+    budget = TILE // 4 if context.xp is np else TILE
+    return bands(rows, columns.stop - columns.start, budget)
+
+
+def _whole(context: Context, shape: Shape) -> Iterator[tuple[slice, slice]]:
+    columns = everything(shape[1])
+    return ((rows, columns) for rows in _bands(context, everything(shape[0]), columns))
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,7 +103,7 @@ class Slerp(OnWeight):
 
     def prepare(self, context: Context, shape: Shape) -> Differences:
         sums = np.zeros(3)
-        for band in _bands(shape):
+        for band in _whole(context, shape):
             ours, theirs = (_read(context, source, *band) for source in (None, self.other))
             pairs = ((ours, ours), (theirs, theirs), (ours, theirs))
             sums += [math.fsum(context.xp.einsum("ij,ij->i", *pair).tolist()) for pair in pairs]
@@ -145,7 +152,7 @@ class Sparse(OnWeight):
         found = [0] * len(self.models)
         for is_high in (True, False):
             counts = context.asarray(np.zeros((len(self.models), 1 << 16), np.int64))
-            for band in _bands(shape):
+            for band in _whole(context, shape):
                 base = _read(context, self.base, *band)
                 for index, difference in enumerate(self._differences(context, base, *band)):
                     high = -1 if is_high else found[index]
@@ -166,6 +173,13 @@ class Sparse(OnWeight):
         return draws.reshape(-1, self.width)[:, columns] <= round(self.density * (2**32 - 1))
 
     def delta(self, context: Context, rows: slice, columns: slice) -> Array:
+        out = context.empty((rows.stop - rows.start, columns.stop - columns.start))
+        for some in _bands(context, rows, columns):
+            own = slice(some.start - rows.start, some.stop - rows.start)
+            out[own] = self._merged(context, some, columns)
+        return out
+
+    def _merged(self, context: Context, rows: slice, columns: slice) -> Array:
         steps, base = _steps(context), _read(context, self.base, rows, columns)
         parts = [each.reshape(-1) for each in self._differences(context, base, rows, columns)]
         weights = [weight for _, weight in self.models]
