@@ -33,6 +33,8 @@ MAX_WHOLE = 1 << 24
 
 _BAND_BYTES = 22 * BAND
 _FACTOR_COPIES = 20
+_CACHE_USES = 8
+"""Fresh memory is so slow to touch that a cache must be filled this often to pay."""
 
 
 def check_dialect(dialect: str) -> str:
@@ -59,13 +61,16 @@ class Exporter:
     ) -> None:
         self._stored, self._dialect = model.checkpoint.tensors, dialect
         self._index, self._seed, self._cancel = PatchIndex(self._stored, patches), seed, cancel
-        self._lane_bytes, self._largest, self._cache_bytes = 1, 0, 0
+        self._lane_bytes, self._cache_bytes = 1, 0
+        self._matrix_bytes: list[int] = []
 
     def device(self, resources: Resources) -> Device:
         """Reading a matrix again costs more than its arithmetic, so lanes yield to caches."""
         device = cpu_lanes(resources, self._lane_bytes)
-        lanes = min(device.lanes, max(2, resources.memory // (self._lane_bytes + self._largest)))
-        self._cache_bytes = max(0, resources.memory // lanes - self._lane_bytes)
+        cache = min(max(self._matrix_bytes, default=0), sum(self._matrix_bytes) // _CACHE_USES)
+        lanes = min(device.lanes, max(2, resources.memory // (self._lane_bytes + cache)))
+        worthwhile = sum(self._matrix_bytes) // (_CACHE_USES * lanes)
+        self._cache_bytes = min(worthwhile, max(0, resources.memory // lanes - self._lane_bytes))
         return replace(device, lanes=lanes)
 
     def patches_on(self, target: Target) -> list[tuple[Patch, list[Overlap] | None]]:
@@ -101,7 +106,8 @@ class Exporter:
     def sketched(self, target: Target, goal: Goal) -> Step:
         rank, size = min(goal.rank or 0, *target.matrix), 4 * target.view.size
         room = _BAND_BYTES + factor_room(rank + rank // 4 + 16, target.matrix)
-        self._lane_bytes, self._largest = max(self._lane_bytes, room), max(self._largest, size)
+        self._lane_bytes = max(self._lane_bytes, room)
+        self._matrix_bytes.append(size)
         make = partial(self._sketch, target, goal)
         return self._step(target, rank, rank * sum(target.matrix), size // 2, make)
 
