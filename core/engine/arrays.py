@@ -7,6 +7,7 @@ itself. On the host they are numpy arrays, and on any other device torch tensors
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -35,12 +36,13 @@ def tensor_codes(tensor: Any, dtype: DType) -> Array:
     """A contiguous torch tensor's memory as flat codes."""
     import torch
 
-    flat = tensor.view(-1).as_strided((tensor.numel(),), (1,))
-    if flat.device.type == "cpu":
+    flat = tensor.as_strided((tensor.numel(),), (1,))
+    if flat.is_cpu:
         return as_codes(flat.view(torch.uint8).numpy(), dtype)
     return flat.view(torch_code_type(dtype))
 
 
+@cache
 def torch_code_type(dtype: DType) -> Any:
     import torch
 

@@ -36,6 +36,7 @@ MIN_VRAM = 200_000_000
 _GPU_CELL = 8 * _MIB
 _GPU_LANE_BYTES = 100_000_000
 _GPU_LANES = 6
+_ROOMY_LANES = 3
 _GPU_START_SECONDS = 5
 _DISK_BYTES_PER_SECOND = 2e9
 
@@ -60,15 +61,17 @@ def check_resources(resources: Resources) -> None:
         raise RefusalError("a job needs at least one thread")
 
 
-def choose_device(plan: Plan, name: str | None = None, *, home: str | None = None) -> Device:
+def choose_device(
+    plan: Plan, name: str | None = None, *, home: str | None = None, roomy: bool = False
+) -> Device:
     """`name` overrides the recipe's. `home` is the device that holds all inputs and outputs, if
-    they are in memory."""
+    they are in memory. A `roomy` GPU rounds in the same cells as if it were that home."""
     resources = plan.recipe.resources
     check_resources(resources)
     name = name or resources.device.lower()
     if name == "auto":
         name = "cuda" if _gpu_is_faster(plan) else "cpu"
-    return cpu_device(plan) if name == "cpu" else _gpu_device(plan, name, home)
+    return cpu_device(plan) if name == "cpu" else _gpu_device(plan, name, home, roomy)
 
 
 def cpu_device(plan: Plan) -> Device:
@@ -82,7 +85,7 @@ def cpu_device(plan: Plan) -> Device:
     return Device("cpu", lanes, TileSizes(_CPU_CELL, _TILE, band), CpuLane)
 
 
-def _gpu_device(plan: Plan, name: str, home: str | None) -> Device:
+def _gpu_device(plan: Plan, name: str, home: str | None, roomy: bool) -> Device:
     import torch
 
     from .gpu.lane import GpuLane, best_maths
@@ -100,10 +103,10 @@ def _gpu_device(plan: Plan, name: str, home: str | None) -> Device:
     # Tensors in memory need no host buffers, and large cells save time in Python.
     low_rank = all(patch.operation.rank for patch in plan.patches)
     cell = _GPU_CELL
-    if home and low_rank and resources.vram is None:
-        cell *= 16 if home == name else 4
+    if (home or roomy) and low_rank and resources.vram is None:
+        cell *= 16 if home == name or roomy else 4
     # With no copies to overlap, more threads would only wait for the interpreter.
-    wanted = resources.threads or (1 if home == name else _GPU_LANES)
+    wanted = resources.threads or (1 if home == name else _ROOMY_LANES if roomy else _GPU_LANES)
     lanes = min(wanted, resources.memory // _GPU_LANE_BYTES)
     if resources.vram is not None:
         shared, own = _factor_room(plan, cell)

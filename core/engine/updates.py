@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -10,8 +11,12 @@ from math import prod
 from typing import Any, Generic, TypeVar
 from weakref import WeakValueDictionary
 
+import numpy as np
+
+from ..adapters.kinds.lora import LowRank
 from ..adapters.layer import as_matrix
 from ..adapters.update import Update
+from ..dtypes import DType
 from ..geometry import Box, Mosaic, Piece, box_shape, flat_span, invert
 from ..plan.patches import Patch
 from ..storage import Stored
@@ -46,6 +51,7 @@ class Applied:
         self.patch, self.position, self.before = patch, position, before
         self.matrix = as_matrix(patch.frame.shape)
         self._update: Shared[Update] = Shared()
+        self._stored: Shared[Update] = Shared()
 
     def placed(self, key: str) -> Mosaic:
         """The tensor `key`, as pieces of this patch's frame."""
@@ -61,6 +67,14 @@ class Applied:
     def update(self, lane: Lane) -> Update:
         prepare = self.patch.operation.prepare
         return self._update.get(lane, lambda: prepare(_Context(lane, self), self.patch.frame.shape))
+
+    def factors(self, lane: Lane) -> Update:
+        """As `update`, for `Lane.stack`. A GPU multiplies plain factors in their stored types."""
+        operation = self.patch.operation
+        if lane.xp is np or not isinstance(operation, LowRank) or operation.mid:
+            return self.update(lane)
+        shape = self.patch.frame.shape
+        return self._stored.get(lane, lambda: operation.prepare(_AsStored(lane, self), shape))
 
     def sources(self, lane: Lane) -> Sources:
         def fetch(_: Piece, box: Box) -> Array:
@@ -176,6 +190,15 @@ class PatchIndex:
     def touches(self, mosaic: Mosaic) -> bool:
         return any(piece.source in self._positions for piece in mosaic.pieces)
 
+    def is_low_rank(self, key: str) -> bool:
+        return all(self._patches[at].operation.rank for at in self._positions.get(key, ()))
+
+    def unshared(self) -> PatchIndex:
+        """The same patches, prepared anew for whoever uses this copy."""
+        twin = copy.copy(self)
+        twin._alive = WeakValueDictionary()
+        return twin
+
     def on(self, keys: Sequence[str], before: int | None = None) -> PatchedTensors:
         limit = len(self._patches) if before is None else before
         patches = {
@@ -218,3 +241,13 @@ class _Context:
         frame = self._applied.patch.frame.reshape(self._applied.matrix)
         part = frame.crop((range(rows.start, rows.stop), range(columns.start, columns.stop)))
         return self._applied.before.values(self._lane, part).reshape(part.shape)
+
+
+class _AsStored(_Context):
+    def load(self, key: str, tensor: Stored, rows: slice | None = None) -> Array:
+        lane: Any = self._lane
+        if tensor.dtype in (DType.F16, DType.BF16, DType.F32):
+            values = lane.as_stored(tensor, rows)
+            if lane.is_finite(values):
+                return values
+        return super().load(key, tensor, rows)  # which refuses what is not finite

@@ -6,26 +6,32 @@ lane's tile is copied in, another's is computed and a third's copied out.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cache
-from math import isfinite
-from typing import Any
+from math import isfinite, prod
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from ...adapters.update import Factors
 from ...dtypes import DType
+from ...storage import MemoryTensor, Stored
 from ...storage.direct import PAGE
 from ..arrays import Array, as_tensor, assign, on_host, torch_code_type
+from ..gather import STRETCH
 from ..lane import Codes, DeviceFullError, Lane, Product
 from ..ledger import HOST, PINNED, Ledger
 from ..rounding import Pass, Tally, round_tile
+from ..values import read_codes
 from . import torch_maths
 
 _PINNED_TILE = 17 << 20
 _runtime: Any = torch.cuda.cudart
+# torch reuses freed memory only on the stream that first had it, so lanes hand theirs on.
+_idle_streams: dict[torch.device, list[Any]] = defaultdict(list)
 
 
 @cache
@@ -44,9 +50,23 @@ def best_maths(device: torch.device) -> Any:
     return triton_maths
 
 
-class _Stack:
-    def __init__(self, up: torch.Tensor, down: torch.Tensor, split: Any) -> None:
-        self.up, self.down, self.split = up, down, split
+class _Stack(NamedTuple):
+    """The product is (up · scale) @ down. `operands` are there if the kernel can multiply it."""
+
+    up: torch.Tensor
+    scale: float | torch.Tensor
+    down: torch.Tensor
+    operands: Any
+
+
+class Cell(NamedTuple):
+    """The arguments of `Lane.round`."""
+
+    base: Codes
+    update: Any
+    out: Codes
+    rounding: str
+    counter: int
 
 
 class GpuLane(Lane):
@@ -56,7 +76,9 @@ class GpuLane(Lane):
         super().__init__(ledger)
         self._device, self._maths, self._place = device, maths, str(device)
         self._slots: dict[str, torch.Tensor] = {}
+        self._scales: dict[tuple[tuple[float, int], ...], torch.Tensor] = {}
         self._stream: Any = None
+        self._is_hasty = False
         self.host_place = PINNED if device.type == "cuda" else HOST
 
     @contextmanager
@@ -64,7 +86,7 @@ class GpuLane(Lane):
         try:
             if self._device.type == "cuda":
                 torch.cuda.set_device(self._device)
-                self._stream = self._stream or torch.cuda.Stream(self._device)
+                self._stream = self._stream or _take_stream(self._device)
             with torch.inference_mode(), self._stream or nullcontext():
                 try:
                     yield
@@ -77,6 +99,8 @@ class GpuLane(Lane):
             raise
 
     def finish(self) -> None:
+        if self._is_hasty:
+            return
         if self._stream is not None:
             self._stream.synchronize()
         elif self._device.type == "mps":
@@ -85,6 +109,9 @@ class GpuLane(Lane):
     def close(self) -> None:
         super().close()
         self._slots.clear()
+        if self._stream is not None:
+            _idle_streams[self._device].append(self._stream)
+            self._stream = None
 
     def _allocate(self, size: int) -> np.ndarray:
         if self.host_place != PINNED:
@@ -107,7 +134,7 @@ class GpuLane(Lane):
 
     def _slot(self, slot: str, count: int, dtype: torch.dtype) -> torch.Tensor:
         size = count * dtype.itemsize
-        if slot not in self._slots or len(self._slots[slot]) < size:
+        if slot not in self._slots or self._slots[slot].numel() < size:
             self._slots.pop(slot, None)
             room = size + -size % (1 << 20)
             self._slots[slot] = self._held(
@@ -140,7 +167,26 @@ class GpuLane(Lane):
         out.copy_(torch_maths.values_of(self._brought("decoded", codes, wait=True)))
 
     def is_finite(self, values: torch.Tensor) -> bool:
-        return isfinite(values.sum().item()) or bool(values.isfinite().all())
+        return self._is_hasty or isfinite(values.sum().item()) or bool(values.isfinite().all())
+
+    def as_stored(self, tensor: Stored, rows: slice | None) -> torch.Tensor:
+        """These rows of a 16 or 32-bit tensor on the device, in its own type. Not to be changed."""
+        if isinstance(tensor, MemoryTensor):
+            values = tensor.tensor if rows is None else tensor.tensor[rows]
+            if values.device == self._device:
+                return values
+            out = self._held(values.to(self._device))
+        else:
+            width, lines = prod(tensor.shape[1:]), range(tensor.shape[0])[rows or slice(None)]
+            span = range(lines.start * width, lines.stop * width)
+            codes = torch.empty(len(span), dtype=torch_code_type(tensor.dtype), device=self._device)
+            for start in range(0, len(span), STRETCH):
+                part = slice(start, start + STRETCH)
+                assign(codes[part], read_codes(self, tensor, span[part]))
+            out = self._held(codes).view(getattr(torch, tensor.dtype.torch_name))
+            out = out.view(len(lines), *tensor.shape[1:])
+        self.ledger.move(self.host_place, self._place, out.nbytes)
+        return out
 
     def matmul(self, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
         out = self.new(len(left) * right.shape[1]).view(len(left), right.shape[1])
@@ -153,51 +199,127 @@ class GpuLane(Lane):
         return torch.mm(left, right, out=out)
 
     def stack(self, parts: Sequence[Factors]) -> _Stack:
-        ups = [part.up * part.scale for part in parts]
-        up = self._held(torch.cat(ups, 1) if len(parts) > 1 else ups[0])
-        down = self._held(torch.cat([p.down for p in parts])) if len(parts) > 1 else parts[0].down
-        split = None if self._maths is torch_maths else self._maths.split_factors(up, down)
-        if split:
-            self._held(split[0])
-        return _Stack(up, down, split)
+        """The factors may be 16-bit, as they were stored."""
+        up, scale, down = parts[0].up, parts[0].scale, parts[0].down
+        if len(parts) > 1:
+            up = self._held(torch.cat([part.up for part in parts], 1))
+            down = self._held(torch.cat([part.down for part in parts]))
+            scale = self._scale_of_each_rank(parts)
+        if self._maths is torch_maths or down.shape[0] > self._maths.MAX_RANK:
+            return _Stack(up, scale, self._own(down.float(), down), None)
+        up, down = self._own(up.contiguous(), up), self._own(down.contiguous(), down)
+        operands = self._maths.operands(up, scale, down)
+        if operands.down_low is not None:
+            self._held(operands.down)
+            self._held(operands.down_low)
+        return _Stack(up, scale, down, operands)
+
+    def _own(self, tensor: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+        return tensor if tensor is source else self._held(tensor)
+
+    def _scale_of_each_rank(self, parts: Sequence[Factors]) -> torch.Tensor:
+        runs = tuple((part.scale, part.down.shape[0]) for part in parts)
+        if runs not in self._scales:
+            scales = [scale for scale, rank in runs for _ in range(rank)]
+            on_cpu = torch.tensor(scales, dtype=torch.float32, device="cpu")
+            self._scales[runs] = on_cpu.to(self._device, non_blocking=bool(self._stream))
+        return self._scales[runs]
 
     def expand(self, product: Product) -> torch.Tensor:
-        stack, rows = product
-        out = self.scratch("product", len(rows) * stack.down.shape[1])
-        self._multiply(stack.up[rows.start : rows.stop], stack.down, out.view(len(rows), -1))
+        (up, scale, down, _), rows = product
+        out = self.scratch("product", len(rows) * down.shape[1])
+        left = up[rows.start : rows.stop].float() * scale
+        self._multiply(left, down.float(), out.view(len(rows), -1))
         return out
 
     def round(self, base: Codes, update: Any, out: Codes, rounding: str, counter: int) -> Tally:
-        count = len(out.array)
         base, result = self._brought("base", base, wait=False), out
         if not self._is_here(out.array):
-            result = Codes(self._slot("result", count, torch_code_type(out.dtype)), out.dtype)
-        if isinstance(update, Product) and update.stack.split and out.dtype is not DType.F32:
-            up, down = update.stack.split
-            update = up[update.rows.start : update.rows.stop], down
-        elif isinstance(update, Product):
-            update = self.expand(update)
-        elif update is not None:
-            update = update.contiguous()
-        sums = self.scratch("sums", 4 * self._maths.programs(update, count))
-        careful = self._maths is torch_maths or update is None
-
-        def kernel(each: Pass) -> Tally:
-            nonlocal careful
-            while True:
-                self._maths.launch(base, update, result, each, counter, sums, careful)
-                *totals, clipped = self.to_host("sums", sums).reshape(-1, 4).sum(0, float).tolist()
-                if careful or not clipped:
-                    return Tally(*totals, clipped=int(clipped))
-                careful = True
-
-        exact = update is None or out.dtype is DType.F32
-        # A whole pass costs little more than its launch, so samples would save nothing.
-        tally = round_tile(kernel, None, "nearest" if exact else rounding)
+            slot = self._slot("result", len(out.array), torch_code_type(out.dtype))
+            result = Codes(slot, out.dtype)
+        tally = self._settle(Cell(base, update, result, rounding, counter), {})
         if result is not out:
             assign(out.array, result.array)
             self.ledger.move(self._place, self.host_place, result.array.nbytes)
         return tally
+
+    def round_together(self, cells: Iterable[Cell]) -> list[Tally]:
+        """As `round` for each cell. Those on the device get their first pass, which is often the
+        only one, before any result is waited for. Their arrays must not be in slots.
+
+        While `cells` are drawn, `finish` does not wait and `is_finite` does not look: they may
+        share nothing with other lanes, and a factor that is not finite shows in their tallies.
+        """
+        tallies: dict[int, Tally] = {}
+        begun: dict[int, tuple[Cell, Pass]] = {}
+        sums = []
+        self._is_hasty = True
+        try:
+            for index, cell in enumerate(cells):
+                is_light = cell.update is None or isinstance(cell.update, Product)
+                if is_light and self._is_here(cell.base.array) and self._is_here(cell.out.array):
+                    first = Pass(dither=float(_rounding_of(cell) == "stochastic"))
+                    update = self._kernel_update(cell)
+                    sums.append(self._launch(cell, update, first, self._starts_careful(cell)))
+                    begun[index] = cell, first
+                else:
+                    tallies[index] = self.round(*cell)
+        finally:
+            self._is_hasty = False
+        totals = torch.stack(sums).tolist() if sums else []
+        for (index, (cell, first)), total in zip(begun.items(), totals, strict=True):
+            tallies[index] = self._settle(cell, {first: total})
+        return [tallies[index] for index in range(len(tallies))]
+
+    def _settle(self, cell: Cell, made: dict[Pass, list[float]]) -> Tally:
+        """Run the passes that a cell needs. `made` has the sums of a pass that was just run."""
+        careful, update = self._starts_careful(cell), None
+
+        def kernel(each: Pass) -> Tally:
+            nonlocal careful, update
+            while True:
+                sums = made.get(each)
+                made.clear()
+                if sums is None:
+                    update = self._kernel_update(cell) if update is None else update
+                    sums = self._launch(cell, update, each, careful).tolist()
+                if careful or not sums[3]:
+                    return Tally(*sums[:3], clipped=int(sums[3]))
+                careful = True
+
+        # A whole pass costs little more than its launch, so samples would save nothing.
+        return round_tile(kernel, None, _rounding_of(cell))
+
+    def _starts_careful(self, cell: Cell) -> bool:
+        return self._maths is torch_maths or cell.update is None
+
+    def _kernel_update(self, cell: Cell) -> Any:
+        update = cell.update
+        if not isinstance(update, Product):
+            return None if update is None else update.contiguous()
+        operands, rows = update.stack.operands, update.rows
+        if operands is None or cell.out.dtype is DType.F32:
+            return self.expand(update)
+        is_whole = len(rows) == operands.up.shape[0]
+        return operands if is_whole else operands._replace(up=operands.up[rows.start : rows.stop])
+
+    def _launch(self, cell: Cell, update: Any, each: Pass, careful: bool) -> torch.Tensor:
+        """Start a pass. Its tally's four sums will be in the result."""
+        count = self._maths.programs(update, cell.out.array.numel())
+        sums = torch.empty((count, 4), dtype=torch.float32, device=self._device)
+        self._maths.launch(cell.base, update, cell.out, each, cell.counter, sums, careful)
+        return sums.sum(0)
+
+
+def _rounding_of(cell: Cell) -> str:
+    return "nearest" if cell.update is None or cell.out.dtype is DType.F32 else cell.rounding
+
+
+def _take_stream(device: torch.device) -> Any:
+    try:
+        return _idle_streams[device].pop()
+    except IndexError:
+        return torch.cuda.Stream(device)
 
 
 def _uses_tf32() -> bool:

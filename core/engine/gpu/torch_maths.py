@@ -57,7 +57,7 @@ def launch(
             codes, miss, clipped = _round(before, delta, exact, out.dtype, each, counter + start)
         out.array[part] = codes
         tally = ((miss * delta).sum(), delta.square().sum(), miss.square().sum(), clipped)
-        sums[4 * row : 4 * row + 4] = torch.stack(tally)
+        sums[row] = torch.stack(tally)
 
 
 def _round(

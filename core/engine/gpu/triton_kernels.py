@@ -1,7 +1,6 @@
 """Decode, add and round in one Triton kernel, as the CPU kernels do.
 
-Narrow values are coded with integer operations, because Triton's fp8 casts need recent cards.
-A grid is a tuple of constants: see `grid_constants`.
+GRID and MODE are tuples of constants: see `grid_constants` and `Mode` in `triton_maths`.
 """
 # Triton reads annotations, and takes only `tl.constexpr` as one.
 # ruff: noqa: ANN001, ANN201, ANN202
@@ -21,6 +20,11 @@ _SIGN = tl.constexpr(-0x80000000)
 _WHOLE_BITS = tl.constexpr(0x4B400000)
 _WHOLE = tl.constexpr(1.5 * 2.0**23)
 """Adding this rounds a small number to an integer, and leaves that in the low bits."""
+# Triton's own casts take one bf16 at a time, and on sm_89 they round to fp8 by way of fp16.
+_PACK_BF16 = tl.constexpr("cvt.rn.bf16x2.f32 $0, $2, $1;")
+_PACK_E4M3 = tl.constexpr("cvt.rn.satfinite.e4m3x2.f32 $0, $2, $1;")
+_PACK_E5M2 = tl.constexpr("cvt.rn.satfinite.e5m2x2.f32 $0, $2, $1;")
+_UNPACK_BF16 = tl.constexpr("shl.b32 $0, $2, 16; and.b32 $1, $2, 0xFFFF0000;")
 
 
 @triton.jit
@@ -34,9 +38,13 @@ def _float(bits):
 
 
 @triton.jit
-def decode(codes, MANTISSA: tl.constexpr):
+def decode(codes, MANTISSA: tl.constexpr, NATIVE: tl.constexpr):
     if MANTISSA == 23:
         values = codes
+    elif NATIVE and MANTISSA == 7:
+        values = tl.inline_asm_elementwise(_UNPACK_BF16, "=r,=r,r", [codes], tl.float32, True, 2)
+    elif NATIVE and MANTISSA == 3:
+        values = codes.to(tl.float8e4nv, bitcast=True).to(tl.float16).to(tl.float32)
     elif MANTISSA == 7:
         values = _float(codes.to(tl.int32) << 16)
     elif MANTISSA == 10:
@@ -52,6 +60,19 @@ def decode(codes, MANTISSA: tl.constexpr):
 
 
 @triton.jit
+def _nearest_code(values, MANTISSA: tl.constexpr):
+    if MANTISSA == 7:
+        codes = tl.inline_asm_elementwise(_PACK_BF16, "=r,r,r", [values], tl.int16, True, 2)
+    elif MANTISSA == 10:
+        codes = values.to(tl.float16).to(tl.int16, bitcast=True)
+    else:
+        codes = tl.inline_asm_elementwise(
+            _PACK_E4M3 if MANTISSA == 3 else _PACK_E5M2, "=h,r,r", [values], tl.uint8, True, 2
+        )
+    return codes
+
+
+@triton.jit
 def _hash(counter):
     mixed = counter.to(tl.uint32, bitcast=True)
     mixed = (mixed ^ (mixed >> 16)) * _HASH_FIRST
@@ -60,98 +81,118 @@ def _hash(counter):
 
 
 @triton.jit
-def _choose(
-    value,
-    delta,
-    counter,
-    push,
-    dither,
-    GRID: tl.constexpr,
-    DITHERED: tl.constexpr,
-    CAREFUL: tl.constexpr,
-):
+def _reciprocal(values, NATIVE: tl.constexpr):
+    if NATIVE:
+        values = tl.inline_asm_elementwise(
+            "rcp.approx.ftz.f32 $0, $1;", "=r,r", [values], tl.float32, True, 1
+        )
+    else:
+        values = 1.0 / values
+    return values
+
+
+@triton.jit
+def _offset(value, minus, counter, push, dither, GRID: tl.constexpr, MODE: tl.constexpr):
+    """Less than one step, in units of the value's last bit. Half a step rounds to nearest."""
+    HALF: tl.constexpr = 1 << (22 - GRID[0])
+    if MODE.dithered == 1:
+        offset = (_hash(counter) >> (9 + GRID[0])) + HALF
+    else:
+        binade = tl.maximum(_bits(value) & _EXPONENT, (GRID[1] + 127) << 23)
+        inward = _float(_bits(minus) ^ (_bits(value) & _SIGN)) * _float(0x7F800000 - binade)
+        STEPS: tl.constexpr = 2.0 ** (GRID[0] - 1)
+        square = inward * inward
+        taper = _reciprocal(1.0 + (16 * STEPS**4) * square * square, MODE.native) + _TAPER_FLOOR
+        whole = _hash(counter).to(tl.float32) * (dither * HALF / 2.0**31)
+        whole += inward * taper * (push * (-2.0 * HALF * STEPS))
+        whole = tl.minimum(tl.maximum(whole, -HALF), HALF - 1) + _WHOLE
+        offset = _bits(whole) - (_WHOLE_BITS - HALF)
+    return offset
+
+
+@triton.jit
+def _choose(value, minus, counter, push, dither, GRID: tl.constexpr, MODE: tl.constexpr):
     """The code for a value within the grid's range, and how far from the value it lies.
 
     Scaled so that the grid's least exponent is float32's, a value's bits are its code followed by
     a fraction. Adding an offset below one step, and dropping the fraction, picks a neighbour.
     """
     FRACTION: tl.constexpr = 23 - GRID[0]
-    HALF: tl.constexpr = 1 << (FRACTION - 1)
+    STEP: tl.constexpr = 1 << FRACTION
     SCALE: tl.constexpr = 2.0 ** (126 + GRID[1])
     scaled = value * (1 / SCALE)
     bits = _bits(scaled)
     tie_goes_up = (bits >> FRACTION) & 1
-    if CAREFUL:  # scaling rounds the smallest values, perhaps onto a tie
+    if MODE.careful:  # scaling rounds the smallest values, perhaps onto a tie
         lost = tl.abs(value) - tl.abs(scaled) * SCALE
         tie_goes_up = tl.where(lost == 0, tie_goes_up, (lost > 0).to(tl.int32))
-    offset = tie_goes_up + (HALF - 1)
-    if DITHERED == 1:
-        offset = tl.where(delta != 0, (_hash(counter) >> (32 - FRACTION)) + HALF, offset)
-    elif DITHERED == 2:
-        binade = tl.maximum(_bits(value) & _EXPONENT, (GRID[1] + 127) << 23)
-        outward = _float(_bits(delta) ^ (bits & _SIGN)) * _float(0x7F800000 - binade)
-        steps = outward * (1 << (GRID[0] - 1))
-        square = steps * steps
-        tapered = steps * (tl.fdiv(1.0, 1.0 + 16.0 * square * square) + _TAPER_FLOOR)
-        nudge = tapered * (push * 2 * HALF) + _hash(counter).to(tl.float32) * (
-            dither * HALF / 2.0**31
-        )
-        whole = tl.minimum(tl.maximum(nudge, -HALF), HALF - 1) + _WHOLE
-        offset = tl.where(delta != 0, _bits(whole) - (_WHOLE_BITS - HALF), offset)
+    offset = tie_goes_up + (STEP // 2 - 1)
+    if MODE.dithered:
+        drawn = _offset(value, minus, counter, push, dither, GRID, MODE)
+        # With no update, a value goes to nearest. On the base's own grid, any offset does that.
+        offset = drawn if MODE.base_mantissa == GRID[0] else tl.where(minus != 0, drawn, offset)
     bits += offset
-    code = bits >> FRACTION
-    if GRID[0] != 7:
+    written = _float(bits & -STEP) * SCALE
+    if MODE.native and not MODE.dithered:
+        code = _nearest_code(value, GRID[0])
+        written = decode(code, GRID[0], True)
+    elif GRID[0] == 7:
+        code = bits >> FRACTION
+    elif MODE.native:
+        code = _nearest_code(written, GRID[0])
+    else:
         SIGN_BIT: tl.constexpr = 1 << (GRID[5] - 1)
-        code = (code & (SIGN_BIT - 1)) | ((bits >> (32 - GRID[5])) & SIGN_BIT)
-    return code, _float(bits & -(2 * HALF)) * SCALE - value
+        code = ((bits >> FRACTION) & (SIGN_BIT - 1)) | ((bits >> (32 - GRID[5])) & SIGN_BIT)
+    return code, written - value
 
 
 @triton.jit
-def _settle(
-    before,
-    delta,
-    counter,
-    push,
-    dither,
-    GRID: tl.constexpr,
-    DITHERED: tl.constexpr,
-    CAREFUL: tl.constexpr,
-):
-    """The codes of before + delta, their errors, and a mark that `_store_tally` reads.
+def _settle(before, minus, counter, push, dither, GRID: tl.constexpr, MODE: tl.constexpr):
+    """The codes of before - minus, their errors, and a mark that `_store_tally` reads.
 
-    Values beyond the grid's range are rare, and minding them doubles the work. A CAREFUL kernel
+    `minus` is 0 - update: subtracting that leaves -0 alone, as adding the update would not.
+    Values beyond the grid's range are rare, and minding them doubles the work. A careful kernel
     does, and marks those it clips. The others give each value's size, to show if one is needed.
     """
-    exact = before - (0.0 - delta)  # unlike a sum, this leaves -0 alone
+    exact = before - minus
     if GRID[0] == 23:
         code = exact
-        miss = tl.where(tl.abs(before) < float("inf"), (exact - before) - delta, 0.0)
-        mark = tl.zeros(exact.shape, tl.int32)
-    elif CAREFUL:
+        miss = tl.where(tl.abs(before) < float("inf"), (exact - before) + minus, 0.0)
+        mark = tl.zeros(exact.shape, tl.float32)
+    elif MODE.careful:
         size = _bits(exact) & 0x7FFFFFFF
         held = _float(tl.minimum(size, GRID[2]) | (_bits(exact) & _SIGN))
-        code, miss = _choose(held, delta, counter, push, dither, GRID, DITHERED, CAREFUL)
+        code, miss = _choose(held, minus, counter, push, dither, GRID, MODE)
         within = size <= GRID[2] + (1 << (22 - GRID[0]))
         miss = tl.where(within, miss + (held - exact), 0.0)
         stays_infinite = (tl.abs(before) == float("inf")) & (GRID[4] == 1)
         code = tl.where(stays_infinite, code + 1, code)
         code = tl.where(before != before, code | ((1 << (GRID[5] - 1)) - 1), code)
-        mark = tl.where(within | stays_infinite | (before != before), 0, 1)
+        mark = tl.where(within | stays_infinite | (before != before), 0.0, 1.0)
     else:
-        code, miss = _choose(exact, delta, counter, push, dither, GRID, DITHERED, CAREFUL)
-        mark = _bits(tl.abs(exact))
+        code, miss = _choose(exact, minus, counter, push, dither, GRID, MODE)
+        mark = tl.abs(exact)
     return code, miss, mark
 
 
 @triton.jit
-def _marks(earlier, mark, CAREFUL: tl.constexpr):
-    return earlier + tl.sum(mark, 1) if CAREFUL else tl.maximum(earlier, tl.max(mark, 1))
+def _tallied(tally, minus, miss, mark, CAREFUL: tl.constexpr):
+    """`tally` holds the sums and the marks of each row so far."""
+    along, squared, error, marks = tally
+    return (
+        along - tl.sum(miss * minus, 1),
+        squared + tl.sum(minus * minus, 1),
+        error + tl.sum(miss * miss, 1),
+        marks + tl.sum(mark, 1) if CAREFUL else tl.maximum(marks, tl.max(mark, 1)),
+    )
 
 
 @triton.jit
-def _store_tally(sums, along, squared, error, marks, GRID: tl.constexpr, CAREFUL: tl.constexpr):
-    beyond = marks if CAREFUL else marks > GRID[2]
-    fields = tl.join(tl.join(along, error), tl.join(squared, beyond.to(tl.float32)))
+def _store_tally(sums, tally, GRID: tl.constexpr, CAREFUL: tl.constexpr):
+    along, squared, error, marks = tally
+    if not CAREFUL:  # a maximum passes over NaN, and a sum does not
+        marks = ((_bits(marks) > GRID[2]) | (error != error)).to(tl.float32)
+    fields = tl.join(tl.join(along, error), tl.join(squared, marks))
     tl.store(sums + 4 * tl.program_id(0) + tl.arange(0, 4), tl.reshape(tl.sum(fields, 0), [4]))
 
 
@@ -165,91 +206,100 @@ def add_and_round(
     counter,
     push,
     dither,
-    BASE_MANTISSA: tl.constexpr,
     GRID: tl.constexpr,
-    DITHERED: tl.constexpr,
-    CAREFUL: tl.constexpr,
+    MODE: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    """`update` is None for a plain cast. DITHERED is 0 for nearest, 1 for stochastic, else 2."""
+    """`update` is None for a plain cast."""
     index = tl.program_id(0) * BLOCK + tl.arange(0, 16)[:, None] * (BLOCK // 16)
     index += tl.arange(0, BLOCK // 16)[None, :]
-    before = decode(tl.load(base + index, mask=index < count, other=0), BASE_MANTISSA)
-    delta = tl.zeros(index.shape, tl.float32)
+    before = decode(
+        tl.load(base + index, mask=index < count, other=0), MODE.base_mantissa, MODE.native
+    )
+    minus = tl.zeros(index.shape, tl.float32)
     if update is not None:
-        delta = tl.load(update + index, mask=index < count, other=0.0)
-    code, miss, mark = _settle(
-        before, delta, counter + index, push, dither, GRID, DITHERED, CAREFUL
-    )
+        minus -= tl.load(update + index, mask=index < count, other=0.0)
+    code, miss, mark = _settle(before, minus, counter + index, push, dither, GRID, MODE)
     tl.store(out + index, code.to(out.dtype.element_ty), mask=index < count)
-    along, squared, error = (
-        tl.sum(miss * delta, 1),
-        tl.sum(delta * delta, 1),
-        tl.sum(miss * miss, 1),
-    )
-    _store_tally(sums, along, squared, error, _marks(0, mark, CAREFUL), GRID, CAREFUL)
+    zero = tl.zeros([16], tl.float32)
+    tally = _tallied((zero, zero, zero, zero), minus, miss, mark, MODE.careful)
+    _store_tally(sums, tally, GRID, MODE.careful)
 
 
 @triton.jit
-def _halves(factor, line, lines, k, RANK: tl.constexpr):
-    high = tl.load(factor + line * (2 * RANK) + k, mask=line < lines, other=0.0)
-    return high, tl.load(factor + line * (2 * RANK) + RANK + k, mask=line < lines, other=0.0)
+def _by_thread(tile):
+    """A product's row lies with four threads. As four rows, its sums need no exchange."""
+    ROWS: tl.constexpr = tile.shape[0]
+    COLUMNS: tl.constexpr = tile.shape[1]
+    pairs = tl.permute(tl.reshape(tile, [ROWS, COLUMNS // 8, 4, 2]), [0, 2, 1, 3])
+    return tl.reshape(pairs, [4 * ROWS, COLUMNS // 4])
 
 
 @triton.jit(do_not_specialize=["counter", "rows"])
 def multiply_add_and_round(
     base,
     up,
+    scales,
     down,
+    down_low,
     out,
     sums,
     rows,
     columns,
+    rank,
+    scale,
     counter,
     push,
     dither,
-    BASE_MANTISSA: tl.constexpr,
     GRID: tl.constexpr,
-    DITHERED: tl.constexpr,
-    CAREFUL: tl.constexpr,
+    MODE: tl.constexpr,
     RANK: tl.constexpr,
-    STEP: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     SPAN: tl.constexpr,
     STAGES: tl.constexpr,
 ):
-    """The update is up @ downᵀ, from `split_factors`, and never leaves the registers.
+    """The update is scale · up @ diag(scales) @ down, and never leaves the registers.
 
-    A program takes ROWS by SPAN elements, COLUMNS at a time.
+    The tensor cores multiply 16-bit factors exactly. A factor with more bits goes in two halves,
+    and leaving out the product of two low halves leaves 16 good bits. A program takes ROWS by SPAN
+    elements, COLUMNS at a time.
     """
+    HALF: tl.constexpr = down.dtype.element_ty
+    WIDE_UP: tl.constexpr = scales is not None or up.dtype.element_ty != HALF
     across = tl.cdiv(columns, SPAN)
     row = tl.program_id(0) // across * ROWS + tl.arange(0, ROWS)[:, None]
     start = tl.program_id(0) % across * SPAN
-    along = tl.zeros([ROWS], tl.float32)
-    squared, error = along, along
-    marks = tl.zeros([ROWS], tl.int32)
-    k = tl.arange(0, STEP)
-    up_high, up_low = _halves(up, row, rows, k[None, :], RANK)
+    k = tl.arange(0, RANK)
+    up_high = tl.load(up + row * rank + k[None, :], (row < rows) & (k[None, :] < rank), other=0.0)
+    if WIDE_UP:
+        wide = up_high.to(tl.float32)
+        if scales is not None:
+            wide *= tl.load(scales + k, k < rank, other=0.0)[None, :]
+        if HALF.is_fp16():  # put each row at the top of that type's short range
+            unit = tl.maximum(_bits(tl.max(tl.abs(wide), 1)) & _EXPONENT, 15 << 23) - (14 << 23)
+            wide *= _float(0x7F000000 - unit)[:, None]
+            scale *= _float(unit)[:, None]
+        up_high = wide.to(HALF)
+        up_low = (wide - up_high.to(tl.float32)).to(HALF)
+    zero = tl.zeros([4 * ROWS], tl.float32)
+    tally = (zero, zero, zero, zero)
     for offset in tl.range(0, SPAN, COLUMNS, num_stages=STAGES):
         column = start + offset + tl.arange(0, COLUMNS)[None, :]
         inside = (row < rows) & (column < columns)
         index = row * columns + column
-        before = decode(tl.load(base + index, mask=inside, other=0), BASE_MANTISSA)
-        delta = tl.zeros([ROWS, COLUMNS], tl.float32)
-        for first in range(0, RANK, STEP):
-            if RANK > STEP:
-                up_high, up_low = _halves(up, row, rows, first + k[None, :], RANK)
-            down_high, down_low = _halves(down, column, columns, first + k[:, None], RANK)
-            delta = tl.dot(up_low, down_high, delta, input_precision="ieee")
-            delta = tl.dot(up_high, down_low, delta, input_precision="ieee")
-            delta = tl.dot(up_high, down_high, delta, input_precision="ieee")
-        code, miss, mark = _settle(
-            before, delta, counter + index, push, dither, GRID, DITHERED, CAREFUL
+        before = decode(
+            tl.load(base + index, mask=inside, other=0), MODE.base_mantissa, MODE.native
         )
+        place, held = k[:, None] * columns + column, (k[:, None] < rank) & (column < columns)
+        down_high = tl.load(down + place, held, other=0.0)
+        delta = tl.zeros([ROWS, COLUMNS], tl.float32)
+        if down_low is not None:
+            delta = tl.dot(up_high, tl.load(down_low + place, held, other=0.0), delta)
+        if WIDE_UP:
+            delta = tl.dot(up_low, down_high, delta)
+        minus = tl.fma(tl.dot(up_high, down_high, delta), 0.0 - scale, 0.0)
+        code, miss, mark = _settle(before, minus, counter + index, push, dither, GRID, MODE)
         tl.store(out + index, code.to(out.dtype.element_ty), mask=inside)
-        along += tl.sum(miss * delta, 1)
-        squared += tl.sum(delta * delta, 1)
-        error += tl.sum(miss * miss, 1)
-        marks = _marks(marks, mark, CAREFUL)
-    _store_tally(sums, along, squared, error, marks, GRID, CAREFUL)
+        tally = _tallied(tally, _by_thread(minus), _by_thread(miss), _by_thread(mark), MODE.careful)
+    _store_tally(sums, tally, GRID, MODE.careful)

@@ -14,19 +14,49 @@ from ..rounding import Pass
 from . import triton_kernels
 from .torch_maths import as_int32
 
-RANK_STEP = 32
+MAX_RANK = 128
+"""A program holds its rows of the up factor whole. Taller stacks are multiplied beforehand."""
 _FLAT_BLOCK = 4096
 
 
+class Mode(NamedTuple):
+    """`dithered` is 0 for nearest, 1 for stochastic, else 2. A `native` kernel converts with the
+    card's own instructions, and the others with integer operations."""
+
+    base_mantissa: int
+    dithered: int
+    careful: bool
+    native: bool
+
+
 class Block(NamedTuple):
+    rank: int
     rows: int
     columns: int
     span: int
     stages: int
+    warps: int
 
 
-BLOCK = Block(64, 64, 512, 3)
-WARPS = 4
+class Operands(NamedTuple):
+    """Contiguous factors. `scale` is one number, or one for each column of `up`."""
+
+    up: torch.Tensor
+    scale: float | torch.Tensor
+    down: torch.Tensor
+    down_low: torch.Tensor | None
+
+
+@cache
+def block_for(rank: int, is_split: bool) -> Block:
+    """Each fits the 99 kB of shared memory that consumer cards have."""
+    padded = max(32, 1 << (rank - 1).bit_length())
+    return Block(padded, 64, 32 if is_split and padded > 64 else 64, 512, 3, 4)
+
+
+@cache
+def _converts_fp8(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
 
 
 @cache
@@ -40,56 +70,47 @@ def grid_constants(dtype: DType) -> tuple[int, ...]:
     return (*grid[:2], largest, grid.largest_code, int(grid.has_infinity), dtype.bits)
 
 
-def split_factors(up: torch.Tensor, down: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """bf16 factors, the second transposed, whose product has 16 good bits on the tensor cores.
-
-    A row holds its float32 values' high halves and then their low halves. The kernel leaves out
-    the product of the two low halves.
-    """
-    both = torch.cat([up, down.T])
-    rank = both.shape[1]
-    halves = both.new_zeros((len(both), 2, rank + -rank % RANK_STEP), dtype=torch.bfloat16)
-    high, low = halves[..., :rank].unbind(1)
-    torch.sub(both, high.copy_(both), out=low)
-    return halves[: len(up)], halves[len(up) :]
+def operands(up: torch.Tensor, scale: float | torch.Tensor, down: torch.Tensor) -> Operands:
+    """A float32 `down` becomes two bf16 halves, for the tensor cores."""
+    if down.dtype is not torch.float32:
+        return Operands(up, scale, down, None)
+    high = down.bfloat16()
+    return Operands(up, scale, high, torch.sub(down, high, out=torch.empty_like(high)))
 
 
 def programs(update: Any, count: int) -> int:
     """How many rows of four sums a launch writes."""
-    if not isinstance(update, tuple):
+    if not isinstance(update, Operands):
         return -(-count // _FLAT_BLOCK)
-    return -(-len(update[0]) // BLOCK.rows) * -(-len(update[1]) // BLOCK.span)
+    rank, columns = update.down.shape
+    block = block_for(rank, update.down_low is not None)
+    return -(-count // columns // block.rows) * -(-columns // block.span)
 
 
 def launch(
     base: Codes, update: Any, out: Codes, each: Pass, counter: int, sums: Any, careful: bool
 ) -> None:
-    """One pass. `update` is None, a flat float32 tensor or a pair from `split_factors`.
+    """One pass. `update` is None, a flat float32 tensor or `Operands`.
 
     If a pass that is not `careful` counts any value as clipped, its results are void.
     """
-    count = len(out.array)
-    grid = grid_constants(out.dtype)
+    count = out.array.numel()
     dithered = 0 if not each.dither else 1 if each[:2] == (1, 1) else 2
-    push = float(each.gain - 1)
-    shared = (
-        as_int32(counter),
-        push,
-        each.dither,
-        grid_constants(base.dtype)[0],
-        grid,
-        dithered,
-        careful,
-    )
+    native = not careful and _converts_fp8(out.array.device)
+    mode = Mode(grid_constants(base.dtype)[0], dithered, careful, native)
+    shared = (as_int32(counter), float(each.gain - 1), each.dither, grid_constants(out.dtype), mode)
     kernels: Any = triton_kernels
-    if not isinstance(update, tuple):
+    if not isinstance(update, Operands):
         kernels.add_and_round[(programs(update, count),)](
             base.array, update, out.array, sums, count, *shared, _FLAT_BLOCK, num_warps=8
         )
         return
-    up, down = update
+    up, scale, down, down_low = update
+    scale, scales = (1.0, scale) if isinstance(scale, torch.Tensor) else (float(scale), None)
+    rank, columns = down.shape
+    *block, warps = block_for(rank, down_low is not None)
     kernels.multiply_add_and_round[(programs(update, count),)](
-        *(base.array, up, down, out.array, sums, len(up), len(down), *shared),
-        *(up.shape[2], RANK_STEP, *BLOCK),
-        num_warps=WARPS,
+        *(base.array, up, scales, down, down_low, out.array, sums),
+        *(count // columns, columns, rank, scale, *shared, *block),
+        num_warps=warps,
     )

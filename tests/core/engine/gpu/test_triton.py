@@ -27,10 +27,18 @@ def test_the_kernel_compiles(architecture):
 
 
 @pytest.mark.cuda
-def test_the_compiled_kernels_equal_the_cpus():
-    from tests.core.engine.gpu.triton_checks import compare_with_cpu
+@pytest.mark.parametrize("share", range(9))
+def test_the_compiled_kernels_equal_the_cpus(share):
+    from tests.core.engine.gpu.triton_checks import PAIRS, compare_with_cpu
 
-    compare_with_cpu("cuda:0")
+    compare_with_cpu("cuda:0", PAIRS[share::9])
+
+
+@pytest.mark.cuda
+def test_the_compiled_products_equal_float64s():
+    from tests.core.engine.gpu.triton_checks import compare_products_with_float64
+
+    compare_products_with_float64("cuda:0")
 
 
 @pytest.mark.cuda

@@ -17,14 +17,16 @@ from tensorweld.core.engine.lane import Codes, Product
 from tensorweld.core.engine.ledger import Ledger
 
 TYPES = [DType.F32, *GRIDS]
+PAIRS = [(source, target) for target in TYPES for source in dict.fromkeys([target, DType.BF16])]
 
 
-def compare_with_cpu(device):
+def compare_with_cpu(device, pairs=PAIRS):
     torch.manual_seed(0)
     up, down = torch.randn(70, 5) * 0.1, torch.randn(5, 150) * 0.1
     down[:, :9] = 0
     weights = torch.randn(70, 150)
     weights[0, 7:12] = torch.tensor([-0.0, 1e-6, 1e6, float("nan"), -float("inf")])
+    weights[1:9] *= 0.01  # among the fp8 types' subnormals
     cpu, gpu = CpuLane(Ledger()), GpuLane(torch.device(device), triton_maths, Ledger())
     updates = [
         (None, None),
@@ -34,16 +36,13 @@ def compare_with_cpu(device):
             Product(gpu.stack([Factors(up.to(device), down.to(device), 0.8)]), range(70)),
         ),
     ]
-    if device == "cpu":  # the interpreter's bf16 product is wrong
-        stack = updates[2][1].stack
-        stack.split = tuple(half.float() for half in stack.split)
-    pairs = [*zip(TYPES, TYPES, strict=True), *((DType.BF16, other) for other in TYPES)]
     roundings = ["nearest", "stochastic", "auto"]
     tame = weights.nan_to_num(0, 0, 0).clamp(-9, 9)  # needs no careful pass
-    for (source, target), both, rounding in itertools.product(pairs, updates, roundings):
-        stored = (weights if source is DType.BF16 or both[0] is None else tame).to(
-            getattr(torch, source.torch_name)
-        )
+    cases = itertools.product(pairs, updates, roundings, (weights, tame))
+    for (source, target), both, rounding, values in cases:
+        if values is weights and source is not DType.BF16 and both[0] is not None:
+            continue
+        stored = values.to(getattr(torch, source.torch_name))
         base, results, tallies = Codes(tensor_codes(stored, source), source), [], []
         for lane, update in zip((cpu, gpu), both, strict=True):
             results.append(as_codes(np.full(target.nbytes(10_500), 0x55, np.uint8), target))
@@ -66,30 +65,95 @@ def compare_with_cpu(device):
         assert abs(tallies[0].noise - tallies[1].noise) <= 0.01 * tallies[0].noise, case
 
 
-def compile_for(architecture, dtype, dithered):
+def compare_products_with_float64(device):
+    """Each way that factors reach the tensor cores, on a base of zeros so that errors show."""
+    torch.manual_seed(0)
+    lane = GpuLane(torch.device(device), triton_maths, Ledger())
+    half, brain, full = torch.float16, torch.bfloat16, torch.float32
+    stacks = [
+        [(half, 16, 0.8, 1)],
+        [(brain, 5, -0.3, 1)],
+        [(full, 64, 0.8, 1)],
+        [(half, 16, 0.8, 1), (half, 32, 1e-3, 300), (half, 64, -0.7, 1e-3)],
+        [(brain, 8, 0.8, 1), (brain, 40, 0.3, 1)],
+        [(half, 64, 0.8, 1), (brain, 64, 0.3, 1)],
+        [(half, 100, 0.8, 1), (half, 100, 0.3, 1)],
+    ]
+    for stack in stacks:
+        parts = [
+            Factors(
+                (torch.randn(70, rank) * lean / 4).to(device, dtype),
+                (torch.randn(rank, 656) / lean / 4).to(device, dtype),
+                scale,
+            )
+            for dtype, rank, scale, lean in stack
+        ]
+        exact = sum(part.scale * part.up.double() @ part.down.double() for part in parts)
+        # Taking the rounded product away leaves what the rounding would have hidden.
+        base = -exact.half()
+        out = torch.full_like(base, torch.nan)
+        codes = (Codes(each.view(torch.int16).view(-1), DType.F16) for each in (base, out))
+        lane.round(next(codes), Product(lane.stack(parts), range(70)), next(codes), "nearest", 0)
+        assert (out - base.double() - exact).norm() < 1e-5 * exact.norm(), stack
+
+
+def mend_interpreter():
+    """It multiplies the bits of bf16 values, and truncates where it should round to them."""
+    from triton.language import bfloat16, float32
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    dot, cast = InterpreterBuilder.create_dot, InterpreterBuilder.cast_impl
+
+    def mended_dot(builder, left, right, *rest):
+        return dot(builder, cast(builder, left, float32), cast(builder, right, float32), *rest)
+
+    def mended_cast(builder, source, target):
+        if target.scalar != bfloat16:
+            return cast(builder, source, target)
+        rounded = torch.tensor(source.data).bfloat16().view(torch.uint16)
+        return TensorHandle(rounded.numpy(), bfloat16)
+
+    InterpreterBuilder.create_dot, InterpreterBuilder.cast_impl = mended_dot, mended_cast
+
+
+def compile_for(architecture, dtype, dithered, rank, is_split):
+    """With several fp16 LoRAs, or with float32 ones if `is_split`."""
     from triton import compile as compile_kernel
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 
-    kernel, block = triton_kernels.multiply_add_and_round, triton_maths.BLOCK
-    grid = triton_maths.grid_constants(dtype)
+    kernel, grid = triton_kernels.multiply_add_and_round, triton_maths.grid_constants(dtype)
+    *block, warps = triton_maths.block_for(rank, is_split)
     codes = "*i16" if dtype.bits == 16 else "*u8"
-    types = [codes, "*bf16", "*bf16", codes, "*fp32", "i32", "i32", "i32", "fp32", "fp32"]
-    constants = [grid[0], grid, dithered, False, 32, triton_maths.RANK_STEP, *block]
+    factors = ["*fp32", "*fp32", "*bf16", "*bf16"]
+    factors = factors if is_split else ["*fp16", "*fp32", "*fp16", "constexpr"]
+    types = [codes, *factors, codes, "*fp32", "i32", "i32", "i32", "fp32", "i32", "fp32", "fp32"]
+    constants = [grid, triton_maths.Mode(grid[0], dithered, False, architecture >= 89), *block]
     signature = dict(zip(kernel.arg_names, types + ["constexpr"] * len(constants), strict=True))
-    aligned = {(index,): [["tt.divisibility", 16]] for index in (0, 1, 2, 3, 4, 6)}
+    multiples = [index for index, each in enumerate(types) if each[0] == "*"] + [8, 9]
+    aligned = {(index,): [["tt.divisibility", 16]] for index in multiples}
     values = dict(zip(kernel.arg_names[len(types) :], constants, strict=True))
-    options = {"num_warps": triton_maths.WARPS}
-    source = ASTSource(kernel, signature, values, aligned)
-    return compile_kernel(source, GPUTarget("cuda", architecture, 32), options)
+    source = ASTSource(
+        kernel, signature, values | ({} if is_split else {"down_low": None}), aligned
+    )
+    return compile_kernel(source, GPUTarget("cuda", architecture, 32), {"num_warps": warps})
+
+
+def check_compiled(architecture):
+    cases = [(DType.F8_E4M3, 2, 32, False), (DType.BF16, 0, 128, False), (DType.F16, 1, 128, True)]
+    for case in cases:
+        compiled = compile_for(architecture, *case)
+        ptx = compiled.asm["ptx"]
+        assert "mma" in ptx, "the product runs on the tensor cores"
+        assert "tf32" not in ptx
+        assert ("e4m3x2.f32" in ptx) == (architecture >= 89 and case[0] is DType.F8_E4M3)
+        assert architecture == 90 or compiled.metadata.shared <= 99 * 1024, case
 
 
 if __name__ == "__main__":
     if sys.argv[1] == "interpret":
+        mend_interpreter()
         compare_with_cpu("cpu")
+        compare_products_with_float64("cpu")
     else:
-        for each in (DType.BF16, DType.F8_E4M3):
-            assembly = compile_for(int(sys.argv[1]), each, 2).asm
-            assert assembly["cubin"]
-            assert "mma" in assembly["ptx"], "the product runs on the tensor cores"
-            assert "tf32" not in assembly["ptx"]
+        check_compiled(int(sys.argv[1]))
