@@ -5,8 +5,9 @@ write refuse what they can from headers, and say what they would write.
 """
 
 from ..plan.tool_jobs import Combine, Compare, ConvertLora, Extract, Resize, ToolJob
-from .combining import combine, convert_lora
+from .combining import combine
 from .comparing import compare
+from .converting import convert_lora
 from .extraction import extract
 from .reports import Comparison, CurvePoint, LayerResult, TensorDifference, ToolReport
 from .resizing import resize, resize_curve

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import threading
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
-from typing import Any
+from functools import cache, partial
+from itertools import chain
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..adapters.dialects import PEFT_PREFIX
 from ..adapters.update import Factors
 from ..engine.devices import Device
 from ..engine.lane import Lane
@@ -22,9 +22,9 @@ from ..plan.patches import Patch
 from ..plan.recipe import Resources
 from ..plan.tool_jobs import DIALECTS
 from .lanes import cpu_lanes
-from .lora_files import Made, Spill, Step
+from .lora_files import Made, Step
 from .low_rank import BAND, Goal, Spectrum, Streamed, sum_of_squares
-from .peft_settings import Settings, rank_settings
+from .spill import Spill
 from .stacking import Overlap, find_overlaps, stacked
 from .targets import Target
 
@@ -46,6 +46,17 @@ def check_dialect(dialect: str) -> str:
 
 def factor_room(rank: int, shape: tuple[int, int]) -> int:
     return _FACTOR_COPIES * rank * sum(shape)
+
+
+class Landing(NamedTuple):
+    """A patch on a target. It has `overlaps` only if it is low-rank there too."""
+
+    applied: Applied
+    overlaps: Sequence[Overlap]
+
+    @property
+    def rank(self) -> int:
+        return self.applied.patch.operation.rank or 0
 
 
 class Exporter:
@@ -73,31 +84,30 @@ class Exporter:
         self._cache_bytes = min(worthwhile, max(0, resources.memory // lanes - self._lane_bytes))
         return replace(device, lanes=lanes)
 
-    def patches_on(self, target: Target) -> list[tuple[Patch, list[Overlap] | None]]:
-        """With the overlaps of those that are low-rank on the target too."""
+    def landings(self, target: Target) -> list[Landing]:
+        """The patches that reach the target, in stack order."""
+        on_sources = self._patched(target).patches.values()
+        # The LoRAs of a stack mostly have the same frames.
+        overlaps_with = cache(partial(find_overlaps, target.view, stored=self._stored))
         found = []
-        for applied in self._applied(target):
-            patch = applied.patch
-            overlaps = find_overlaps(target.view, patch.frame, self._stored)
-            is_low_rank = patch.operation.rank is not None and target.takes_factors
-            found.append((patch, overlaps if is_low_rank or overlaps == [] else None))
+        for applied in dict.fromkeys(chain.from_iterable(on_sources)):
+            overlaps = overlaps_with(applied.patch.frame)
+            if overlaps == []:
+                continue
+            is_low_rank = applied.patch.operation.rank is not None and target.takes_factors
+            found.append(Landing(applied, overlaps if overlaps and is_low_rank else ()))
         return found
 
     def _patched(self, target: Target) -> PatchedTensors:
         return self._index.on(target.view.sources)
 
-    def _applied(self, target: Target) -> list[Applied]:
-        every = (each for own in self._patched(target).patches.values() for each in own)
-        return list(dict.fromkeys(every))
-
     def _step(self, target: Target, rank: int | None, values: int, work: int, make: Any) -> Step:
-        name = target.layer if rank else f"{target.layer}{'.bias' * target.is_bias}"
+        name = f"{target.layer}.bias" if target.is_bias and not rank else target.layer
         return Step(name, target.view.sources, rank, values, work, make)
 
-    def stacked(self, target: Target, goal: Goal) -> Step:
-        """For a target whose patches all have overlaps."""
-        found = self.patches_on(target)
-        rank = sum((patch.operation.rank or 0) * len(own or ()) for patch, own in found)
+    def stacked(self, target: Target, landings: Sequence[Landing], goal: Goal) -> Step:
+        """For a target whose landings all have overlaps."""
+        rank = sum(each.rank * len(each.overlaps) for each in landings)
         self._lane_bytes = max(self._lane_bytes, factor_room(rank, target.matrix))
         most, sides = min(rank, goal.rank or rank), sum(target.matrix)
         make = partial(self._stack, target, goal)
@@ -139,8 +149,9 @@ class Exporter:
 
     def _stack(self, target: Target, goal: Goal, lane: Lane, spill: Spill) -> Made:
         parts = []
-        for applied in self._applied(target):
-            for overlap in find_overlaps(target.view, applied.patch.frame, self._stored) or ():
+        # Found again, since keeping every target's overlaps and factors would fill the memory.
+        for applied, overlaps in self.landings(target):
+            for overlap in overlaps:
                 factors = applied.update(lane)
                 assert isinstance(factors, Factors)
                 if scale := factors.scale * applied.patch.strength:
@@ -221,23 +232,3 @@ class Exporter:
         if self._dialect != "peft":
             tensors["alpha"] = spill.number(factors.scale * rank)
         return {f"{target.layer}.{name}": each for name, each in tensors.items()}
-
-
-def peft_settings(
-    targets: Sequence[Target], dialect: str, ranks: Mapping[str, int]
-) -> dict[str, Settings]:
-    """Every scale is folded into the factors, so each alpha is its rank."""
-    by_folder: dict[str, list[Target]] = {}
-    for target in targets if dialect == "peft" else ():
-        if target.layer in ranks and not target.is_bias:
-            folder = "" if target.prefix == PEFT_PREFIX else target.prefix.removesuffix(".")
-            by_folder.setdefault(folder, []).append(target)
-    return {
-        folder: {
-            "peft_type": "LORA",
-            "target_modules": [target.module for target in own],
-            "fan_in_fan_out": any(target.turned for target in own),
-            **rank_settings({each.module: (ranks[each.layer], ranks[each.layer]) for each in own}),
-        }
-        for folder, own in by_folder.items()
-    }

@@ -11,10 +11,11 @@ from ..plan.counterparts import is_tied
 from ..plan.merging import merge_patches
 from ..plan.model_edits import Merge, MergeEntry
 from ..plan.tool_jobs import Extract
-from .exporting import MAX_WHOLE, Exporter, check_dialect, peft_settings
+from .exporting import MAX_WHOLE, Exporter, check_dialect
 from .lanes import Running
 from .lora_files import LoraFile, Step, is_folder, usual_type, write_lora
 from .low_rank import Goal
+from .peft_settings import peft_settings
 from .reports import ToolReport
 from .targets import Target, find_targets
 
@@ -36,9 +37,8 @@ def extract(job: Extract, *, dry_run: bool = False, **running: Unpack[Running]) 
     tuned = merged.others[job.tuned]
     # No loader applies a LoRA to a VAE or to EMA weights, and a peft folder is for one model.
     wanted = [base.components[0]]
-    wanted += [
-        each for each in base.components if each.role not in _BYSTANDERS and not is_folder(job)
-    ]
+    if not is_folder(job):
+        wanted += [each for each in base.components if each.role not in _BYSTANDERS]
     keys = frozenset(each.name for each in merged.patches if base.component_of(each.name) in wanted)
     targets = find_targets(base, keys, dialect, job.layout, is_folder=is_folder(job))
     if job.embeddings and is_tied(base) and is_tied(tuned):

@@ -9,8 +9,6 @@ from dataclasses import replace
 from functools import partial
 from typing import TypedDict, TypeVar
 
-from threadpoolctl import threadpool_limits
-
 from ..dtypes import DType
 from ..engine.devices import Device, check_resources, cpu_device
 from ..engine.lane import Lane
@@ -64,7 +62,6 @@ def map_on_lanes(
         return []
 
     tasks = (Task(size, partial(run, index, work)) for index, (size, work) in enumerate(works))
-    # The lanes are the parallelism, and BLAS's results change with its thread count.
-    with threadpool_limits(1, "blas"), closing(Ring(device, monitor.ledger)) as ring:
+    with closing(Ring(device, monitor.ledger)) as ring:
         run_tasks(tasks, ring, monitor)
     return [results[index] for index in range(len(results))]

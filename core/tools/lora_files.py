@@ -2,26 +2,21 @@
 
 from __future__ import annotations
 
-import threading
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from math import prod, sqrt
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
-
-import numpy as np
+from typing import NamedTuple
 
 from ..adapters.peft_config import METADATA_ENTRY
 from ..dtypes import DType
-from ..engine.arrays import code_type
 from ..engine.devices import Device
 from ..engine.executor import execute
-from ..engine.lane import Codes, Lane
+from ..engine.lane import Lane
 from ..engine.workers import Monitor
 from ..errors import RefusalError, refusing_os_errors
-from ..geometry import Shape
 from ..plan.casting import FLOAT_TYPES
 from ..plan.embedded import RECIPE, record_of
 from ..plan.outputs import is_one_file
@@ -36,41 +31,7 @@ from ..storage.tensors import quantised_within
 from .lanes import Running, map_on_lanes, plain_model
 from .peft_settings import Settings, as_metadata
 from .reports import LayerResult, ToolReport
-
-
-class Spilled(NamedTuple):
-    shape: Shape
-    dtype: DType
-    offset: int
-
-
-class Spill:
-    """Finished tensors wait on disk, since the header needs every rank first."""
-
-    def __init__(self, stream: BinaryIO, asked: DType | None, usual: DType) -> None:
-        self._stream, self._asked, self._usual = stream, asked, usual
-        self._lock = threading.Lock()
-
-    def put(self, lane: Lane, values: np.ndarray, *, exactly: bool = False) -> Spilled:
-        """In the job's type, or in fp32 where that would clip, or by default lose exactness."""
-        flat, dtype = np.ascontiguousarray(values).reshape(-1), self._asked or self._usual
-        if not lane.is_finite(flat):
-            raise RefusalError("a factor is too large to compute", remedy="Check the strengths.")
-        codes = Codes(np.empty(len(flat), code_type(dtype)), dtype)
-        fits = not lane.round(Codes(flat, DType.F32), None, codes, "nearest", 0).clipped
-        if fits and exactly and not self._asked:
-            lane.decode(codes, decoded := lane.scratch("spilled", len(flat)))
-            fits = np.array_equal(decoded, flat)
-        return self._append(values.shape, codes if fits else Codes(flat, DType.F32))
-
-    def number(self, value: float) -> Spilled:
-        return self._append((), Codes(np.array([value], np.float32), DType.F32))
-
-    def _append(self, shape: Shape, codes: Codes) -> Spilled:
-        with self._lock:
-            offset = self._stream.tell()
-            self._stream.write(codes.array.data)
-        return Spilled(shape, codes.dtype, offset)
+from .spill import Spill, Spilled, scratch_file
 
 
 class Made(NamedTuple):
@@ -146,13 +107,17 @@ def write_lora(lora: LoraFile, dry_run: bool, running: Running) -> ToolReport:
     if dry_run:
         return report
     monitor = Monitor(sum(step.work for step in lora.steps), **running)
-    with _scratch_file(destination) as path:
+    with scratch_file(destination) as path:
         with refusing_os_errors(destination.path, "write it"), path.open("xb") as stream:
             spill = Spill(stream, asked, lora.usual_type)
-            works = ((s.work, lambda lane, s=s: s.make(lane, spill)) for s in lora.steps)
+            works = ((step.work, partial(_make, step, spill)) for step in lora.steps)
             made = map_on_lanes(works, lora.device, monitor)
         size = _write(lora, made, InputFile.at(path), destination, monitor)
     return _measured(replace(report, size=size), lora.steps, made, monitor)
+
+
+def _make(step: Step, spill: Spill, lane: Lane) -> Made:
+    return step.make(lane, spill)
 
 
 def _destination(lora: LoraFile, size: int) -> Destination:
@@ -171,18 +136,6 @@ def _destination(lora: LoraFile, size: int) -> Destination:
     return Destination(job.output, 2 * size, inputs, job.force, names if is_folder(job) else None)
 
 
-class _UnwantedError(Exception): ...
-
-
-@contextmanager
-def _scratch_file(output: Destination) -> Iterator[Path]:
-    """An output that is never put in place. If this job is killed, the next clears it away."""
-    scratch = Destination(Path(f"{output.path.resolve()}.factors"), 0, (), force=True)
-    with suppress(_UnwantedError), scratch.staging():
-        yield scratch.staged
-        raise _UnwantedError
-
-
 def _write(
     lora: LoraFile, made: Sequence[Made], spill: InputFile, output: Destination, monitor: Monitor
 ) -> int:
@@ -194,13 +147,10 @@ def _write(
         for key, each in layer.tensors.items()
     }
     if not tensors:
-        differs = any(each.total for each in made)
-        raise RefusalError(
-            "only tensors that the LoRA leaves out have changed"
-            if differs
-            else "no weight changes, so the LoRA would be empty",
-            remedy="Include them with --differences or --embeddings." if differs else "",
-        )
+        if any(each.total for each in made):
+            remedy = "Include them with --differences or --embeddings."
+            raise RefusalError("only tensors that the LoRA leaves out have changed", remedy=remedy)
+        raise RefusalError("no weight changes, so the LoRA would be empty")
     ranks = {s.name: each.rank for s, each in zip(lora.steps, made, strict=True) if each.rank}
     settings, job = lora.settings(ranks), lora.job
     metadata = {key: text for key, text in lora.metadata.items() if key != METADATA_ENTRY}
@@ -222,12 +172,10 @@ def _write(
 
 def _with_rank(metadata: dict[str, str], ranks: Mapping[str, int]) -> dict[str, str]:
     """kohya's entries for rank and alpha, which are stale once a rank has changed."""
-    if "ss_network_dim" not in metadata or {*map(str, ranks.values())} <= {
-        metadata["ss_network_dim"]
-    }:
+    stated, distinct = metadata.get("ss_network_dim"), set(map(str, ranks.values()))
+    if stated is None or distinct <= {stated}:
         return metadata
-    distinct = set(ranks.values())
-    rank = str(distinct.pop()) if len(distinct) == 1 else "Dynamic"
+    rank = distinct.pop() if len(distinct) == 1 else "Dynamic"
     return metadata | {"ss_network_dim": rank, "ss_network_alpha": "Dynamic"}
 
 

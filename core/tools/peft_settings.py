@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import json
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ..adapters.dialects import PEFT_PREFIX
 from ..adapters.peft_config import METADATA_ENTRY
+from .targets import Target
 
 Settings = Mapping[str, Any]
 
@@ -34,3 +36,23 @@ def as_metadata(by_folder: Mapping[str, Settings]) -> dict[str, str]:
         for field, value in settings.items()
     }
     return {METADATA_ENTRY: json.dumps(entries)}
+
+
+def peft_settings(
+    targets: Sequence[Target], dialect: str, ranks: Mapping[str, int]
+) -> dict[str, Settings]:
+    """Every scale is folded into the factors, so each alpha is its rank."""
+    by_folder: dict[str, list[Target]] = {}
+    for target in targets if dialect == "peft" else ():
+        if target.layer in ranks and not target.is_bias:
+            folder = "" if target.prefix == PEFT_PREFIX else target.prefix.removesuffix(".")
+            by_folder.setdefault(folder, []).append(target)
+    return {
+        folder: {
+            "peft_type": "LORA",
+            "target_modules": [target.module for target in own],
+            "fan_in_fan_out": any(target.turned for target in own),
+            **rank_settings({each.module: (ranks[each.layer], ranks[each.layer]) for each in own}),
+        }
+        for folder, own in by_folder.items()
+    }

@@ -23,14 +23,15 @@ from ..geometry import Mosaic
 from ..plan.casting import FLOAT_TYPES
 from ..plan.patches import Patch
 from ..plan.tool_jobs import Resize
-from ..storage import storage_size
+from ..storage import Stored, storage_size
 from ..storage.checkpoint import ADAPTER_CONFIG
 from .exporting import factor_room
 from .lanes import Running, cpu_lanes, map_on_lanes
-from .lora_files import LoraFile, Made, Spill, Step, is_folder, usual_type, write_lora
+from .lora_files import LoraFile, Made, Step, is_folder, usual_type, write_lora
 from .low_rank import Goal, Spectrum
 from .peft_settings import Settings, rank_settings
 from .reports import CurvePoint, ToolReport
+from .spill import Spill
 
 CURVE_SHARES = (0.5, 0.7, 0.8, 0.9, 0.95, 0.98, 0.99, 0.999)
 _USE_MERGE = "`tensorweld lora merge --rank` makes a plain LoRA of it."
@@ -43,8 +44,7 @@ def resize(job: Resize, *, dry_run: bool = False, **running: Unpack[Running]) ->
     pairs, checkpoint = _pairs(adapter), adapter.checkpoint
     configs = {name: each.fields for name, each in PeftConfigs(checkpoint).by_folder.items()}
     steps = [_step(layer, pair, goal) for layer, pair in pairs]
-    replaced = {key for layer, pair in pairs for key in _keys(layer, pair)}
-    if rest := {key: each for key, each in checkpoint.tensors.items() if key not in replaced}:
+    if rest := _other_tensors(adapter, pairs):
         values = sum(prod(each.shape) for each in rest.values())
         steps.append(Step("other tensors", (), None, values, values, lambda *_: Made(rest)))
     if is_folder(job) and "" not in configs:
@@ -74,10 +74,7 @@ def resize_curve(job: Resize, **running: Unpack[Running]) -> list[CurvePoint]:
     ]
     monitor = Monitor(sum(size for size, _ in works), **running)
     spectra = map_on_lanes(works, _device(job, pairs), monitor)
-    replaced = {key for layer, pair in pairs for key in _keys(layer, pair)}
-    fixed = sum(
-        storage_size(each) for key, each in checkpoint.tensors.items() if key not in replaced
-    )
+    fixed = sum(map(storage_size, _other_tensors(adapter, pairs).values()))
     dtype = FLOAT_TYPES.get(job.dtype) or usual_type(checkpoint)
     # What is lost from each rank on, summed from the small end so that nothing cancels.
     tails = [
@@ -109,12 +106,12 @@ def _pairs(adapter: Adapter) -> list[tuple[Layer, LowRank]]:
         rank, tensors = kinds.size(layer).rank, layer.tensors
         if LORA in found or EMBEDDING in found:
             up = tensors.get("lora_up") or tensors["lora_embedding_B"]
-            down, mid = (
-                tensors.get("lora_down") or tensors["lora_embedding_A"],
-                tensors.get("lora_mid"),
+            down = tensors.get("lora_down") or tensors["lora_embedding_A"]
+            mid = tensors.get("lora_mid")
+            is_chained = (
+                mid.shape[:2] == (rank, down.shape[0]) if mid else down.shape[:1] == (rank,)
             )
-            ranks = mid.shape[:2] if mid else down.shape[:1] * 2
-            if layer.parameters or ranks != (rank, down.shape[0]) or up.matrix_shape[1] != rank:
+            if layer.parameters or not is_chained or up.matrix_shape[1] != rank:
                 problem = f"the factors of {layer.name} are not one plain pair"
                 raise RefusalError(problem, file=path, remedy=_USE_MERGE)
             pairs.append((layer, LowRank(up, down, layer.scale(rank), mid)))
@@ -130,9 +127,11 @@ def _matrix(pair: LowRank) -> tuple[int, int]:
     return pair.up.shape[0], pair.down.shape[1] * prod((pair.mid or pair.down).shape[2:])
 
 
-def _keys(layer: Layer, pair: LowRank) -> list[str]:
-    alpha = [f"{layer.name}.alpha"] if "alpha" in layer.numbers else []
-    return [*(each.key for each in (pair.up, pair.down, pair.mid) if each), *alpha]
+def _other_tensors(adapter: Adapter, pairs: list[tuple[Layer, LowRank]]) -> dict[str, Stored]:
+    """Those that resizing leaves as they are."""
+    replaced = {each.key for _, pair in pairs for each in (pair.up, pair.down, pair.mid) if each}
+    replaced.update(f"{layer.name}.alpha" for layer, _ in pairs)
+    return {key: each for key, each in adapter.checkpoint.tensors.items() if key not in replaced}
 
 
 def _device(job: Resize, pairs: list[tuple[Layer, LowRank]]) -> Device:

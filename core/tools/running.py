@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import Unpack
 
 from ..plan.tool_jobs import Combine, Compare, ConvertLora, Extract, Resize, ToolJob
-from .combining import combine, convert_lora
+from .combining import combine
 from .comparing import compare
+from .converting import convert_lora
 from .extraction import extract
 from .lanes import Running
 from .reports import Comparison, ToolReport

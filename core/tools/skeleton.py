@@ -3,36 +3,34 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from fractions import Fraction
-from functools import lru_cache
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, cast
 
-from .. import aoa
 from ..adapters import Adapter, Layer, kinds
-from ..dtypes import DType
 from ..errors import RefusalError
-from ..families import NATIVE, Component, Family, Model, family_named, likely_families, programs
+from ..families import NATIVE, Component, Family, Model, family_named, likely_families
 from ..families.family import Role
-from ..families.patterns import spelled_out, underscored
-from ..geometry import Mosaic, Shape
+from ..families.patterns import underscored
 from ..plan.match_places import role_of
 from ..storage import Checkpoint
+from .probing import (
+    Shapes,
+    always_there,
+    as_mosaics,
+    check_depth,
+    dotted_name,
+    in_native_layout,
+    is_listed,
+)
 from .targets import RUN_TIME_LAYOUTS
 
 NEEDS_MODEL = "Name the model it was made for with --model."
 
-Shapes = dict[str, Shape]
-
-_NUMBER = re.compile(r"(?<=[._])\d+(?=[._]|$)")
 _ENCODER_WORDS = re.compile(
     r"text_model|self_attn|(?:[qkvo]|out|gate|up|down)_proj|(?:final_)?layer_norm\d?|wi_\d"
     r"|(?:token|position)_embedding|text_projection|embed_tokens|relative_attention_bias|[^_]+"
 )
 _WHOLE_NAMES = (".scale", "modulation", "scale_shift_table")
-_PROBE_ROWS, _PROBE_NUMBER = 55_440, "7"
-_NOWHERE = Checkpoint(None, {})
 
 
 def skeletons(
@@ -78,7 +76,7 @@ def _role(layer: Layer) -> str:
 def _check_family(family: Family, main: Sequence[Sequence[Layer]], adapter: Adapter) -> None:
     """A family that knows none of the names would pass them through unconverted."""
     modules = [layer.address.module for layers in main for layer in layers]
-    is_known = any(_is_listed(family, f"{module}.weight") for module in modules)
+    is_known = any(is_listed(family, f"{module}.weight") for module in modules)
     if not is_known and (likely := _families(main)[0]) and likely is not family:
         raise RefusalError(
             f"its layers are those of {likely.title}, not of {family.title}",
@@ -103,15 +101,18 @@ def _model(
     dotted = {underscored(each.module): each.module for each in every if not each.flat}
 
     def with_dots(flat: str) -> str:
-        return dotted.get(flat) or (_dotted(family, flat) if family else flat)
+        return dotted.get(flat) or (dotted_name(family, flat) if family else flat)
 
-    shapes = [_shapes(layers, with_dots) for layers in main]
+    shapes: list[Shapes] = []
+    for layers in main:
+        if (own := _shapes(layers, with_dots)) not in shapes:
+            shapes.append(own)
     role = family.role if family else "denoiser" if any(each.role for each in every) else "other"
-    own = _union(_native(family, each) for each in shapes) if family else _union(shapes)
+    own = _union(in_native_layout(family, each) for each in shapes) if family else _union(shapes)
     if family and own:
         for layout in family.layouts:
-            own = _always_there(family, layout) | own
-            _check_depth(family, layout, own)
+            own = always_there(family, layout) | own
+            check_depth(family, layout, own)
     parts = [(role, family, "", own)] if own else []
     parts += [(name, None, "", each) for name, each in encoders.items()]
     # Encoders name their layers alike, so each has a prefix that only its keys carry.
@@ -119,14 +120,10 @@ def _model(
     checkpoint, components = Checkpoint(None, tensors), []
     for index, (name, kin, _, each) in enumerate(parts):
         prefix = f"{name}." if index or not own else ""
-        mosaics = _mosaics({prefix + key: shape for key, shape in each.items()})
+        mosaics = as_mosaics({prefix + key: shape for key, shape in each.items()})
         tensors |= mosaics
         components.append(Component(checkpoint, cast(Role, name), kin, NATIVE, prefix, (*mosaics,)))
     return Model(checkpoint, tuple(components))
-
-
-def _mosaics(shapes: Shapes) -> dict[str, Mosaic]:
-    return {name: Mosaic.whole(name, shape, DType.F32) for name, shape in shapes.items()}
 
 
 def _union(parts: Iterable[Shapes]) -> Shapes:
@@ -159,103 +156,3 @@ def _shapes(layers: Iterable[Layer], with_dots: Callable[[str], str]) -> Shapes:
 
 def _dotted_encoder(flat: str) -> str:
     return ".".join(_ENCODER_WORDS.findall(flat))
-
-
-def _dotted(family: Family, flat: str) -> str:
-    outline = _outlines(family).get(_NUMBER.sub("0", flat))
-    if outline is None:
-        return flat
-    numbers = iter(_NUMBER.findall(flat))
-    return _NUMBER.sub(lambda _: next(numbers), _native_spelling(family, outline))
-
-
-@lru_cache(maxsize=64)
-def _outlines(family: Family) -> dict[str, str]:
-    patterns = spelled_out(family.adapters.modules)
-    names = (_NUMBER.sub("0", each.replace("$N", "0")) for each in patterns)
-    return {underscored(name): name for name in names}
-
-
-@lru_cache(maxsize=1024)
-def _native_spelling(family: Family, module: str) -> str:
-    """Two layouts may differ only in their dots, as in img_attn.qkv and img_attn_qkv."""
-    probe = {f"{module}.weight": (_PROBE_ROWS, _PROBE_ROWS)}
-    for layout in family.layouts:
-        for name in _run(family, layout, probe, reverse=True) or ():
-            if name not in probe and underscored(name) == underscored(f"{module}.weight"):
-                return name.removesuffix(".weight")
-    return module
-
-
-def _is_listed(family: Family, name: str) -> bool:
-    return _NUMBER.sub("0", underscored(name.rpartition(".")[0])) in _outlines(family)
-
-
-def _native(family: Family, shapes: Shapes) -> Shapes:
-    """A layout is the LoRA's if undoing it renames more than applying it does."""
-    best, most = shapes, 0
-    for layout in filter(family.program, family.layouts):
-        filled = dict(_siblings(family, layout, shapes)) | shapes
-        undone, applied = (_run(family, layout, filled, reverse=way) for way in (True, False))
-        if undone is None:
-            if applied and applied.keys() >= filled.keys():
-                raise RefusalError(f"it has only part of a layer that {family.title} joins")
-            continue
-        # Undoing the stacking of experts would also rename a model that has none.
-        new = undone.keys() - filled.keys()
-        if family.role == "language" and not any(_is_listed(family, name) for name in new):
-            continue
-        renamed = len(shapes.keys() - undone.keys())
-        if renamed > max(most, len(shapes.keys() - (applied or shapes).keys())):
-            best, most = undone, renamed
-    return best
-
-
-def _run(family: Family, layout: str, shapes: Shapes, *, reverse: bool = False) -> Shapes | None:
-    with suppress(programs.MisfitError):
-        shapes = _always_there(family, layout, reverse=reverse) | shapes
-        result = programs.run(family, layout, _mosaics(shapes), _NOWHERE, reverse=reverse)
-        return {name: mosaic.shape for name, mosaic in result.items()}
-    return None
-
-
-def _always_there(family: Family, layout: str, *, reverse: bool = False) -> Shapes:
-    """Stand-ins for the tensors that the layout's program names outright, and so cannot lack."""
-    plain = [each for each in programs.parsed(family, layout).statements if not each.is_pattern]
-    return {name.text: (1,) for each in plain for name in (each.right if reverse else each.left)}
-
-
-def _check_depth(family: Family, layout: str, shapes: Shapes) -> None:
-    """A program may treat the last block apart, and a LoRA's last need not be the model's."""
-    program = programs.parsed(family, layout)
-    lines = {
-        each.line
-        for each in program.statements
-        if any(span.start < 0 for spans in each.options.bounds.values() for span in spans)
-    }
-    if lines and not lines <= set(aoa.evaluate(program, _mosaics(shapes)).idle_lines):
-        raise RefusalError(f"{family.title}'s last block is unlike the others")
-
-
-def _siblings(family: Family, layout: str, shapes: Shapes) -> Iterator[tuple[str, Shape]]:
-    """The other parts of each fused weight that the LoRA has a part of."""
-    for name, shape in shapes.items():
-        module, _, parameter = name.rpartition(".")
-        if (number := _NUMBER.search(module)) and shape:
-            outline = _NUMBER.sub(_PROBE_NUMBER, module, count=1)
-            for sibling, ratio in _splits(family, layout).get(outline, {}).items():
-                own = _NUMBER.sub(number[0], sibling, count=1)
-                yield f"{own}.{parameter}", (int(shape[0] * ratio), *shape[1:])
-
-
-@lru_cache(maxsize=64)
-def _splits(family: Family, layout: str) -> dict[str, dict[str, Fraction]]:
-    """For each part that the layout cuts from a weight, how tall all parts are beside it."""
-    splits = {}
-    for pattern in (each for each in spelled_out(family.adapters.modules) if "$N" in each):
-        probe = {f"{pattern.replace('$N', _PROBE_NUMBER)}.weight": (_PROBE_ROWS, _PROBE_ROWS)}
-        parts = (_run(family, layout, probe) or {}).items()
-        rows = {name.removesuffix(".weight"): shape[0] for name, shape in parts if shape != (1,)}
-        if len(rows) > 1:
-            splits |= {a: {b: Fraction(rows[b], rows[a]) for b in rows} for a in rows}
-    return splits

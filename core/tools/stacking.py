@@ -92,7 +92,8 @@ def stacked(
         left, right = (
             (factors.down.T, factors.up.T) if overlap.turned else (factors.up, factors.down)
         )
-        own = slice(first, first := first + len(right))
+        own = slice(first, first + len(right))
+        first = own.stop
         up[overlap.rows, own] = left[overlap.frame_rows] * np.float32(factors.scale / scale)
         down[own, overlap.columns] = right[:, overlap.frame_columns]
     # Cutting up a block-diagonal factor leaves directions that do nothing.
