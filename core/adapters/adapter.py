@@ -195,8 +195,9 @@ def _as_parameters(layer: Layer, configs: PeftConfigs) -> Iterator[Layer]:
     # A module's second adapted parameter wraps the first, which moves to "base_layer".
     name, module = (each.replace(".base_layer", "") for each in (layer.name, layer.address.module))
     targets = layer.config["target_parameters"]
-    endings = (str(each).rpartition(".") for each in (targets if isinstance(targets, list) else ()))
-    for parameter in dict.fromkeys(last for owner, _, last in endings if name.endswith(owner)):
+    paths = [str(each).rpartition(".") for each in targets] if isinstance(targets, list) else []
+    own = [parameter for owner, _, parameter in paths if name.endswith(owner)]
+    for parameter in dict.fromkeys(own):
         address = layer.address._replace(module=f"{module}.{parameter}")
         config = configs.for_layer(f"{name}.{parameter}", address)
         yield layer._replace(address=address, config=config, is_parameter=True)

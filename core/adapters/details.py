@@ -46,7 +46,7 @@ def training_details(metadata: Mapping[str, str], config: Mapping[str, Any]) -> 
     known = {**config, **(json_object(metadata.get("training_info")) or {}), **metadata}
     details = {}
     for label, entries in _TRAINING.items():
-        texts = (_one_line(known.get(entry)) for entry in entries)
+        texts = (one_line(str(known.get(entry))) for entry in entries)
         if text := next((text for text in texts if text not in ("", "None")), None):
             details[label] = text
     return details
@@ -55,17 +55,17 @@ def training_details(metadata: Mapping[str, str], config: Mapping[str, Any]) -> 
 def trigger_words(metadata: Mapping[str, str]) -> tuple[str, ...]:
     """The stated trigger phrases, or else the tags that most training captions had."""
     for entry in _TRIGGER_ENTRIES:
-        if words := [word for word in map(_one_line, metadata.get(entry, "").split(",")) if word]:
+        if words := [word for word in map(one_line, metadata.get(entry, "").split(",")) if word]:
             return tuple(words[:_MOST_TRIGGERS])
     counts: Counter[str] = Counter()
     for folder in (json_object(metadata.get("ss_tag_frequency")) or {}).values():
         for tag, count in folder.items() if isinstance(folder, dict) else ():
             if isinstance(count, int) and tag.strip():
-                counts[_one_line(tag)] += count
+                counts[one_line(tag)] += count
     common = counts.most_common(_MOST_TRIGGERS)
     return tuple(tag for tag, count in common if 2 * count >= common[0][1])
 
 
-def _one_line(value: Any) -> str:
-    text = " ".join(str(value)[:_LONGEST_TEXT].split())
-    return "".join(filter(str.isprintable, text))
+def one_line(text: str, limit: int = _LONGEST_TEXT) -> str:
+    """A stranger's text, without line breaks or control characters."""
+    return "".join(filter(str.isprintable, " ".join(text[:limit].split())))

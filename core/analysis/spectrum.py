@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from ..adapters.update import Factors
+from ..engine import low_rank
 from ..engine.lane import Lane
 from ..engine.updates import Applied, PatchIndex
 from ..families import Model
 from ..plan.match import Match
 from ..plan.patches import attach
-from .products import dot
-from .working import TILE, Cancel, at_full_strength, check_in, cpu_lane, spread
+from .working import Cancel, at_full_strength, check_in, cpu_lane, spread
 
 USED_SHARE = 0.99
-_SKETCHED_LAYERS, _SKETCH_RANK, _OVERSAMPLING = 12, 64, 16
+_SKETCHED_LAYERS, _SKETCH_RANK = 12, 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,38 +67,32 @@ def spectrum_of(model: Model, match: Match, cancel: Cancel = None) -> Spectrum:
                 weight = len(others) / len(sketched)
                 total += weight * whole
             layers[patch.name] = np.sqrt(squares)
-            sums = np.pad(sums, (0, max(0, len(squares) - len(sums))))
+            sums = _with_length(sums, max(len(sums), len(squares)))
             sums[: len(squares)] += weight * squares
     return Spectrum(layers, np.sqrt(sums), sums.cumsum() / (total or 1), bool(others))
 
 
 def _of_factors(lane: Lane, applied: Applied) -> np.ndarray:
-    """The squared singular values of up·down, from two rank × rank matrices."""
+    """The squared singular values."""
     factors = applied.update(lane)
     assert isinstance(factors, Factors)
-    up, down = factors.up.astype(np.float64), factors.down.astype(np.float64)
-    lengths, axes = np.linalg.eigh(down @ down.T)
-    root = axes * np.sqrt(lengths.clip(0)) * factors.scale
-    return np.linalg.eigvalsh(root.T @ (up.T @ up) @ root)[::-1].clip(0)[: min(applied.matrix)]
+    squares = low_rank.Spectrum(factors.up, factors.down).squares * factors.scale**2
+    return _with_length(squares, min(len(factors.down), *applied.matrix))
 
 
 def _sketched(lane: Lane, applied: Applied, cancel: Cancel) -> tuple[np.ndarray, float]:
-    """The largest squared singular values by randomised subspace iteration, and the sum of all."""
-    height, width = applied.matrix
+    """The largest squared singular values, and the sum of all."""
     fetch, piece = applied.sources(lane).fetch, applied.patch.frame.pieces[0]
 
-    def tiles() -> Iterator[np.ndarray]:
-        step = max(1, TILE // width)
-        for start in range(0, height, step):
-            check_in(cancel)
-            yield fetch(piece, (range(height)[start : start + step], range(width)))
+    def read(rows: slice) -> np.ndarray:
+        check_in(cancel)
+        return fetch(piece, (range(rows.start, rows.stop), range(applied.matrix[1])))
 
-    size = (width, min(width, _SKETCH_RANK + _OVERSAMPLING))
-    basis = np.random.default_rng(0).standard_normal(size, np.float32)
-    basis = np.linalg.qr(np.asarray(sum(tile.T @ (tile @ basis) for tile in tiles())))[0]
-    gram, total = np.zeros((size[1], size[1])), 0.0
-    for tile in tiles():
-        seen = (tile @ basis).astype(np.float64)
-        gram += seen.T @ seen
-        total += dot(tile.ravel(), tile.ravel())
-    return np.linalg.eigvalsh(gram)[::-1].clip(0)[: min(height, _SKETCH_RANK)], total
+    matrix = low_rank.Streamed(lane, applied.matrix, read)
+    found = matrix.spectrum(low_rank.Goal(_SKETCH_RANK), seed=0)
+    squares = found.squares if found else np.zeros(0)
+    return _with_length(squares, min(_SKETCH_RANK, *applied.matrix)), matrix.total
+
+
+def _with_length(squares: np.ndarray, length: int) -> np.ndarray:
+    return np.pad(squares[:length], (0, max(0, length - len(squares))))

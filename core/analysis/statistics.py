@@ -47,7 +47,3 @@ class Statistics:
     @property
     def rms(self) -> float:
         return sqrt(self.squares / self.finite) if self.finite else nan
-
-    @property
-    def deviation(self) -> float:
-        return sqrt(max(self.rms**2 - self.mean**2, 0.0))

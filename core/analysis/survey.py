@@ -79,13 +79,6 @@ class Survey:
     def is_complete(self) -> bool:
         return bool(self._measured.all() and self._settled.all())
 
-    def cell_of(self, key: str) -> tuple[int, int, int] | None:
-        """The (section, row, column) that shows a tensor of the model."""
-        for number, section in enumerate(self.sections if key in self._index else ()):
-            for row, column in np.argwhere(section.cells == self._index[key]):
-                return number, int(row), int(column)
-        return None
-
     def impact(self, entries: Sequence[LoraEntry], only: int | None = None) -> Impact:
         """Of the whole stack, or of the LoRA at position `only` as if it were fused alone."""
         factors = self._coefficients(entries, only)

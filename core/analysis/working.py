@@ -8,14 +8,12 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TypeVar
 
+from ..adapters.kinds.tiling import TILE
 from ..engine.cpu.lane import CpuLane
 from ..engine.ledger import Ledger
 from ..errors import CancelledError
 from ..plan.match import Match
 from ..plan.recipe import LoraEntry
-
-TILE = 1 << 20
-"""Elements computed at once."""
 
 Cancel = threading.Event | None
 _Item = TypeVar("_Item")

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..adapters.kinds.tiling import TILE
 from ..dtypes import DType
 from ..engine.arrays import as_codes
 from ..engine.devices import cpu_device
@@ -20,7 +21,7 @@ from ..plan.plan import Plan
 from ..storage.codecs import BlockCodec, ScaledCodec
 from ..storage.codecs.scaled import SCALE, ZERO
 from ..storage.tensors import CODES
-from .working import TILE, spans
+from .working import spans
 
 
 class Stretch(NamedTuple):

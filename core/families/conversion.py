@@ -8,6 +8,7 @@ from typing import Any
 
 from ..errors import RefusalError
 from ..geometry import Mosaic
+from ..units import counted
 from .component import Component
 from .family import DIFFUSERS, NATIVE, Family
 from .formulas import NoAnswerError, Shapes
@@ -113,7 +114,7 @@ def _whole(model: Model, keys: Iterable[str]) -> dict[str, Mosaic]:
 
 
 def _loss_note(component: Component, lost: list[str], layout: str, *, is_main: bool) -> str:
-    count = f"{len(lost):,} tensor{'s' * (len(lost) != 1)}"
+    count = counted(len(lost), "tensor")
     if is_main or component.family is None:
         names = ", ".join(lost[:3]) + (", …" if len(lost) > 3 else "")
         return f"Left out {count} with no place in the {layout} layout: {names}"

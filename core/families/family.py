@@ -12,6 +12,8 @@ from ..errors import RefusalError
 
 NATIVE = "native"
 DIFFUSERS = "diffusers"
+TOKENIZER, BUNDLED_TOKENIZER = "spiece_model", "text_encoders.spiece_model"
+"""Where ComfyUI keeps a tokenizer: in an encoder's own file, and in an all-in-one file."""
 
 Role = Literal["denoiser", "language", "clip_l", "clip_g", "clip_h", "t5", "text", "vae", "other"]
 Patterns = tuple[str, ...]
@@ -50,6 +52,11 @@ class Slot(_Table, frozen=True):
 
     prefix: str
     layout: str = NATIVE
+
+    def key_for(self, name: str) -> str:
+        if name == TOKENIZER and self.prefix.startswith("text_encoders."):
+            return BUNDLED_TOKENIZER
+        return self.prefix + name
 
 
 _COMFY_SLOTS: dict[Role, Slot] = {"denoiser": Slot("model.diffusion_model."), "vae": Slot("vae.")}

@@ -155,8 +155,8 @@ def _step(scope: _Scope, link: _Link) -> tuple[_Scope, _Link | None, Node | None
             return scope.outer, outside, None
         return scope, None, _promoted(scope, name)
     if inner := scope.inner.get(link.origin):
-        edge = (_SUBGRAPH_OUTPUT, link.slot)
-        return inner, next((each for each in inner.links.values() if each[2:] == edge), None), None
+        leaving = (each for each in inner.links.values() if each.target == _SUBGRAPH_OUTPUT)
+        return inner, next((each for each in leaving if each.target_slot == link.slot), None), None
     node = scope.given.get(link.origin)
     if node is None or node.get("mode") == _MUTED:
         return scope, None, None

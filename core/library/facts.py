@@ -6,17 +6,16 @@ import html
 import re
 from collections.abc import Iterable
 from contextlib import suppress
-from math import isfinite
 from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
 from ..adapters import adapter_from, is_adapter
-from ..adapters.details import json_object
+from ..adapters.details import json_object, one_line
 from ..errors import RefusalError
 from ..families import Model
-from ..plan.match_family import adapter_family
+from ..plan.match_family import adapter_families
 from ..storage import open_checkpoint
 from ..user_files import read_text
 from .items import Item
@@ -52,11 +51,10 @@ def _from_header(item: Item) -> Item:
             item, kind="model", families=families, variant=model.title or "", title=title
         )
     adapter = adapter_from(checkpoint)
-    family = adapter_family(adapter)
     return replace(
         item,
         kind="lora",
-        families=tuple(family.split(" or ")) if family else (),
+        families=tuple(sorted(family.title for family in adapter_families(adapter))),
         ranks=adapter.ranks,
         kinds=adapter.kinds,
         trigger_words=adapter.trigger_words,
@@ -79,7 +77,7 @@ def _with_sidecar(item: Item, path: Path) -> Item:
     about = _line(fields.get("description") or fields.get("notes"))
     strength = fields.get("preferred weight")
     # Forge writes 0 for "no preference".
-    is_given = isinstance(strength, int | float) and 0 < abs(strength) < 1e6 and isfinite(strength)
+    is_given = isinstance(strength, int | float) and 0 < abs(strength) < 1e6
     return replace(
         item,
         trigger_words=_words(words) or item.trigger_words,
@@ -95,5 +93,4 @@ def _words(texts: Iterable[Any]) -> tuple[str, ...]:
 
 
 def _line(value: Any) -> str:
-    text = " ".join(value[:_MAX_TEXT].split()) if isinstance(value, str) else ""
-    return "".join(filter(str.isprintable, text))
+    return one_line(value, _MAX_TEXT) if isinstance(value, str) else ""

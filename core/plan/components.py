@@ -13,7 +13,7 @@ from ..adapters.kinds.kind import squeezed
 from ..errors import RefusalError
 from ..families import DIFFUSERS, NATIVE, Component, Model, open_model
 from ..families.component import TEXT_ENCODERS
-from ..families.family import Slot
+from ..families.family import BUNDLED_TOKENIZER, TOKENIZER, Slot
 from ..families.patterns import within
 from ..geometry import Mosaic
 from ..storage import Checkpoint, QuantisedTensor, Stored
@@ -155,6 +155,8 @@ def _is_movable(tensor: Stored) -> bool:
 def _alone(model: Model, role: str) -> Model:
     checkpoint, component = model.checkpoint, _one(model, role)
     tensors = _under("", component)
+    if component.role in ("t5", "text") and BUNDLED_TOKENIZER in checkpoint.tensors:
+        tensors[TOKENIZER] = checkpoint.tensors[BUNDLED_TOKENIZER]
     weights = checkpoint.set_of(component.keys[0]) or checkpoint.sets[0]
     sides = checkpoint.side_files
     if weights.folder:
@@ -218,7 +220,7 @@ def _laid_out(component: Component, slot: Slot) -> dict[str, Stored]:
                 remedy="Convert this file first, with a dtype such as bf16.",
             )
         if not unused.match(name):
-            tensors[slot.prefix + name] = _moved(terms[0], slot.prefix)
+            tensors[slot.key_for(name)] = _moved(terms[0], slot.prefix)
     return tensors
 
 

@@ -22,9 +22,13 @@ class Verdict(NamedTuple):
     unplaced: tuple[Unplaced, ...]
 
 
-def adapter_family(adapter: Adapter) -> str | None:
+def adapter_families(adapter: Adapter) -> tuple[Family, ...]:
     """The family that its names and shapes point to, or the few that they cannot tell apart."""
-    return _either(_likely(_main_layers(adapter)))
+    return families_of(_main_layers(adapter))
+
+
+def adapter_family(adapter: Adapter) -> str | None:
+    return _either(adapter_families(adapter))
 
 
 def judge_family(model: Model, adapter: Adapter, unplaced: Sequence[Unplaced]) -> Verdict:
@@ -35,7 +39,7 @@ def judge_family(model: Model, adapter: Adapter, unplaced: Sequence[Unplaced]) -
     misfits = [each for each in lost if not each.reason.absent or len(lost) == len(layers)]
     if own and layers and len(layers) > len(unplaced) and not misfits:
         return Verdict(own.title, None, tuple(unplaced))
-    likely = _likely(layers)
+    likely = families_of(layers)
     if own is None or not likely or own in likely:
         return Verdict(
             own.title if own in likely and own else _either(likely), None, tuple(unplaced)
@@ -56,7 +60,7 @@ def _main_layers(adapter: Adapter) -> list[Layer]:
     return [layer for layer in adapter.layers if layer.address.role in (None, "denoiser")]
 
 
-def _likely(layers: Sequence[Layer]) -> tuple[Family, ...]:
+def families_of(layers: Sequence[Layer]) -> tuple[Family, ...]:
     sizes = ((layer.address.module, kinds.size(layer)) for layer in layers)
     modules = {name: (size.outputs or None, size.inputs or None) for name, size in sizes}
     return likely_families(modules) if modules else ()

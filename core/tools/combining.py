@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from typing import Unpack
 
 from ..adapters import Adapter, open_adapter
+from ..engine.low_rank import Goal
 from ..errors import RefusalError
 from ..plan.recipe import LoraEntry
 from ..plan.tool_jobs import Combine
 from .exporting import Exporter, check_dialect
 from .lanes import Running
 from .lora_files import is_folder, write_lora
-from .low_rank import Goal
 from .placing import OTHER_PARAMETERS, lora_file, place
 from .reports import ToolReport
 from .skeleton import NEEDS_MODEL

@@ -9,6 +9,7 @@ from ..adapters import Layer, open_adapter
 from ..adapters.adapter import BUNDLE_PREFIX
 from ..adapters.kinds.difference import Difference
 from ..engine.lane import Lane
+from ..engine.low_rank import Goal
 from ..errors import RefusalError
 from ..plan.patches import Patch
 from ..plan.recipe import LoraEntry
@@ -16,7 +17,6 @@ from ..plan.tool_jobs import ConvertLora
 from .exporting import Exporter, check_dialect
 from .lanes import Running
 from .lora_files import Made, Step, write_lora
-from .low_rank import Goal
 from .placing import OTHER_PARAMETERS, lora_file, place
 from .reports import ToolReport
 from .spill import Spill

@@ -15,6 +15,7 @@ import numpy as np
 from ..adapters.update import Factors
 from ..engine.devices import Device
 from ..engine.lane import Lane
+from ..engine.low_rank import BAND, Goal, Spectrum, Streamed, sum_of_squares
 from ..engine.updates import Applied, PatchedTensors, PatchIndex
 from ..errors import CancelledError, RefusalError
 from ..families import Model
@@ -23,7 +24,6 @@ from ..plan.recipe import Resources
 from ..plan.tool_jobs import DIALECTS
 from .lanes import cpu_lanes
 from .lora_files import Made, Step
-from .low_rank import BAND, Goal, Spectrum, Streamed, sum_of_squares
 from .spill import Spill
 from .stacking import Overlap, find_overlaps, stacked
 from .targets import Target

@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import partial
 from typing import Unpack
 
+from ..engine.low_rank import Goal
 from ..errors import RefusalError
 from ..families import Model, open_model
 from ..plan.counterparts import is_tied
@@ -14,7 +15,6 @@ from ..plan.tool_jobs import Extract
 from .exporting import MAX_WHOLE, Exporter, check_dialect
 from .lanes import Running
 from .lora_files import LoraFile, Step, is_folder, usual_type, write_lora
-from .low_rank import Goal
 from .peft_settings import peft_settings
 from .reports import ToolReport
 from .targets import Target, find_targets

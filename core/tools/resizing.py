@@ -16,6 +16,7 @@ from ..adapters.peft_config import PeftConfigs
 from ..adapters.update import Factors
 from ..engine.devices import Device
 from ..engine.lane import Lane
+from ..engine.low_rank import Goal, Spectrum
 from ..engine.updates import Applied, PatchedTensors
 from ..engine.workers import Monitor
 from ..errors import RefusalError
@@ -28,7 +29,6 @@ from ..storage.checkpoint import ADAPTER_CONFIG
 from .exporting import factor_room
 from .lanes import Running, cpu_lanes, map_on_lanes
 from .lora_files import LoraFile, Made, Step, is_folder, usual_type, write_lora
-from .low_rank import Goal, Spectrum
 from .peft_settings import Settings, rank_settings
 from .reports import CurvePoint, ToolReport
 from .spill import Spill

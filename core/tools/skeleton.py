@@ -8,9 +8,10 @@ from typing import Any, cast
 
 from ..adapters import Adapter, Layer, kinds
 from ..errors import RefusalError
-from ..families import NATIVE, Component, Family, Model, family_named, likely_families
+from ..families import NATIVE, Component, Family, Model, family_named
 from ..families.family import Role
 from ..families.patterns import underscored
+from ..plan.match_family import families_of
 from ..plan.match_places import role_of
 from ..storage import Checkpoint
 from .probing import (
@@ -86,9 +87,7 @@ def _check_family(family: Family, main: Sequence[Sequence[Layer]], adapter: Adap
 
 
 def _families(main: Sequence[Sequence[Layer]]) -> Sequence[Family | None]:
-    sizes = {layer.address.module: kinds.size(layer) for layers in main for layer in layers}
-    modules = {name: (size.outputs or None, size.inputs or None) for name, size in sizes.items()}
-    likely = likely_families(modules) if modules else ()
+    likely = families_of([layer for layers in main for layer in layers])
     # Language models' layers are named alike, and with no sign of more their names should stay.
     plain = [each for each in likely if set(each.layouts).isdisjoint(RUN_TIME_LAYOUTS)]
     return plain or likely or [None]

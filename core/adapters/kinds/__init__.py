@@ -58,7 +58,9 @@ def _kinds_for(names: tuple[str, ...]) -> tuple[Kind, ...] | str:
         if own in kind.forms:
             found.append(kind)
             left -= own
-        elif own and (lacking := [form - own for form in kind.forms if own < form]):
+            continue
+        lacking = [form - own for form in kind.forms if own < form]
+        if own and lacking:
             return f"it has {_listed(own)} but no {_listed(min(lacking, key=len))}"
     if len(left) == 1 and any(kind in _DECOMPOSABLE for kind in found):
         left -= dora.SLOTS

@@ -107,7 +107,7 @@ def test_fused_lora_on_a_split_model_gives_each_tensor_a_cell(job):
     assert section.rows == tuple(f"{k}_blocks.{n}" for k in ("double", "single") for n in (0, 1))
     assert sorted(section.cells[section.cells >= 0]) == list(range(len(stack.survey.keys)))
     key = "transformer_blocks.0.attn.to_k.weight"
-    _, row, column = stack.survey.cell_of(key)
+    [(row, column)] = np.argwhere(stack.survey.sections[0].cells == stack.survey.keys.index(key))
     assert section.columns[column] == "img_attn.qkv · to_k"
     assert impact.grid(section)[row, column] == np.nanmax(impact.ratios)
 

@@ -50,7 +50,9 @@ def test_statistics_count_what_is_not_an_ordinary_number(large):
     before = view.statistics["before"]
     assert (before.nans, before.infinities, view.out_of_range) == (1, 1, 1)
     assert (before.maximum, view.stored_as, view.is_complete) == (1000, "fp8", True)
-    assert view.statistics["update"].deviation == pytest.approx(truth["update"].std().item(), 1e-4)
+    assert view.statistics["update"].rms == pytest.approx(
+        truth["update"].square().mean().sqrt().item(), 1e-4
+    )
     assert view.histogram("update")[0].sum() == 512 * 512
 
 

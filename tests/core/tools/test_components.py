@@ -103,8 +103,13 @@ def test_an_encoder_goes_only_where_its_family_has_one(files, parts):
 
     t5 = state_of(build("t5"))
     wan = files.save("wan", in_layout(state_of(build("wan")), "native"))
-    convert(wan, files.out, take={"t5": files.save("t5", t5)})
-    assert_same_tensors(under("text_encoders.umt5xxl.transformer.", load_file(files.out)), t5)
+    tokenizer = {"spiece_model": torch.arange(9, dtype=torch.uint8)}
+    convert(wan, files.out, take={"t5": files.save("t5", t5 | tokenizer)})
+    convert(files.out, files.home / "alone.sft", only="t5")
+
+    expected = prefixed("umt5xxl.transformer.", t5) | tokenizer
+    assert_same_tensors(under("text_encoders.", load_file(files.out)), expected)
+    assert_same_tensors(load_file(files.home / "alone.sft"), t5 | tokenizer)
 
 
 def test_a_scaled_encoder_keeps_its_scales_and_marker(files):

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ..adapters.kinds.tiling import bands, everything
-from ..engine.lane import Lane
 from ..errors import RefusalError
+from .lane import Lane
 
 BAND = 1 << 21
 _OVERSAMPLING = 16
