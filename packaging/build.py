@@ -56,7 +56,7 @@ def main() -> None:
     places = ("--distpath", work / "bundle", "--workpath", work / "analysis")
     freeze = ("-P", "-m", "PyInstaller", "--noconfirm", "--log-level=WARN", *places)
     run(python, *freeze, source / "packaging/tensorweld.spec", env=os.environ | settings)
-    quick = ["--quick"] * options.quick
+    quick = ["--quick"] if options.quick else []
     run(python, source / "packaging/installers.py", work / "bundle", options.out, flavour, *quick)
 
 

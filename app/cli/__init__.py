@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import gc
+import os
 import signal
 import sys
 from pathlib import Path
@@ -36,4 +37,6 @@ def main(arguments: list[str] | None = None) -> None:
 
 def _names_a_file(argument: str) -> bool:
     """Anything else is a mistyped command, and gets the list of commands."""
-    return not argument.startswith("-") and (Path(argument).exists() or bool(Path(argument).suffix))
+    return not argument.startswith("-") and (
+        bool(Path(argument).suffix) or os.path.lexists(argument)
+    )

@@ -55,7 +55,7 @@ class AnyJob:
         Path | None, _option("Also write the summary as JSON.", metavar="FILE", panel="Running")
     ] = None
     dry_run: Annotated[
-        bool, _option("Plan and summarise; write nothing.", "--dry-run", panel="Running")
+        bool, _option("Plan and summarise; write no output.", "--dry-run", panel="Running")
     ] = False
     save_recipe: Annotated[
         Path | None, _option("Also save the job as a TOML recipe.", metavar="FILE", panel="Running")

@@ -11,17 +11,19 @@ from typer import Exit
 from ...core.aoa import slice_table
 from ...core.engine.executor import execute, rehearse
 from ...core.engine.team import launched_team
-from ...core.errors import RefusalError, refusing_os_errors
+from ...core.errors import RefusalError
 from ...core.plan.plan import Plan
 from ...core.plan.tool_documents import input_paths
 from ...core.plan.tool_jobs import Compare, ToolJob
+from ...core.recipes import baked_in
 from ...core.recipes.files import check_name, save_recipe
 from ...core.storage import open_checkpoint
 from ...core.storage.checkpoint import ADAPTER_CONFIG
 from ...core.storage.staging import refuse_overwriting
+from ...core.user_files import replace_file
 from .options import AnyJob, Running
 from .summaries import comparison_lines, report_lines, tool_lines
-from .terminal import progress_bar, say
+from .terminal import progress_bar, say, say_json
 
 if TYPE_CHECKING:
     from ...core import Report
@@ -45,6 +47,9 @@ def run_plan(plan: Plan, writing: Running) -> None:
     if writing.explain:
         say("\n".join(map(str, slice_table(plan.tensors, plan.model.checkpoint.tensors))))
     say("\n".join(report_lines(report)))
+    for _, match in plan.stack:
+        for earlier in baked_in(plan.model.checkpoint, match.adapter.checkpoint):
+            say(f"  Note: {match.adapter.name} was already fused in at {earlier.strength:g}.")
     _save_report(report, writing)
 
 
@@ -62,7 +67,10 @@ def run_tool_job(job: ToolJob, options: AnyJob, *, as_json: bool = False) -> Non
     if options.save_recipe:
         save_recipe(job, options.save_recipe)
     lines = comparison_lines(report) if isinstance(report, Comparison) else tool_lines(report)
-    say(report.to_json().decode().rstrip() if as_json else "\n".join(lines))
+    if as_json:
+        say_json(report.to_json())
+    else:
+        say("\n".join(lines))
     _save_report(report, options)
     if isinstance(report, Comparison) and not report.same:
         raise Exit(1)
@@ -70,9 +78,7 @@ def run_tool_job(job: ToolJob, options: AnyJob, *, as_json: bool = False) -> Non
 
 def _save_report(report: Report | ToolReport | Comparison, options: AnyJob) -> None:
     if options.report:
-        with refusing_os_errors(options.report, "write the report"):
-            options.report.parent.mkdir(parents=True, exist_ok=True)
-            options.report.write_bytes(report.to_json())
+        replace_file(options.report, report.to_json())
 
 
 def _check_side_paths(options: AnyJob, inputs: Sequence[Path], written: Sequence[Path]) -> None:

@@ -80,7 +80,7 @@ def comparison_lines(found: Comparison) -> Iterator[str]:
     )
     lines = [
         f"{key}: error {each.error:.3g}, largest {each.largest:.3g}"
-        + f", {each.not_finite:,} NaN or infinite" * bool(each.not_finite)
+        + (f", {each.not_finite:,} NaN or infinite" if each.not_finite else "")
         for key, each in changed
     ]
     yield from _listed("Other values", lines, "  ")

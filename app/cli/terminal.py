@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 import sys
 from collections.abc import Callable, Iterator
@@ -19,6 +20,11 @@ def say(text: str = "", *, error: bool = False) -> None:
     text = _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
     encoding = stream.encoding or "utf-8"
     print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream)
+
+
+def say_json(text: str | bytes) -> None:
+    """In ASCII, since the escapes that `say` writes are not JSON's."""
+    print(json.dumps(json.loads(text), indent=2))
 
 
 @contextmanager

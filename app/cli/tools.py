@@ -52,13 +52,14 @@ def diff(
     ] = 0.0,
     as_json: Annotated[bool, Option("--json", help="Print everything, as JSON.")] = False,
     report: Annotated[Path | None, Option(metavar="FILE", help="Also write it as JSON.")] = None,
+    force: Annotated[bool, Option("--force", help="Replace an earlier report.")] = False,
     memory: Annotated[str | None, Option(metavar="SIZE", help="Budget for buffers.")] = None,
 ) -> None:
     """Compare two models in any layouts. Exits with 0 if the same, 1 if not, 2 on trouble."""
     from ...core.plan.tool_jobs import Compare
     from .running import run_tool_job
 
-    options = AnyJob(report=report, memory=memory)
+    options = AnyJob(report=report, force=force, memory=memory)
     try:
         job = Compare(first=first, second=second, tolerance=tolerance, resources=_budgets(options))
         run_tool_job(job, options, as_json=as_json)

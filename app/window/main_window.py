@@ -231,7 +231,7 @@ class MainWindow(QMainWindow):
         if paths := local_files(data):
             self.session.open(paths, as_loras=as_loras)
         else:
-            self.session.opener.paste(data.text())
+            self.session.mixes.paste(data.text())
 
     def _is_on(self, panel: QWidget, event: QDropEvent) -> bool:
         point = panel.mapFrom(self, event.position().toPoint())

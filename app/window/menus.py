@@ -12,6 +12,7 @@ from PySide6.QtGui import QAction, QActionGroup, QKeySequence
 from PySide6.QtWidgets import QApplication, QMenu, QMenuBar
 
 from .state import tools
+from .state.outputs import recipe_beside
 from .state.session import Topic
 from .state.settings import THEMES
 from .widgets.dialogs import ask_where_to_save
@@ -116,8 +117,8 @@ class Menus(QMenuBar):
         self.recent.setEnabled(not self.recent.isEmpty())
 
     def _save(self, path: Path | None) -> None:
-        output = self._session.recipe.output or Path("recipe")
-        suggestion = self._session.document.path or output.with_suffix(".recipe.toml")
+        output = self._session.recipe.output or Path("mix")
+        suggestion = self._session.document.path or recipe_beside(output)
         if path := path or ask_where_to_save(self._window, "Save recipe", suggestion):
             self._session.document.save(path)
 

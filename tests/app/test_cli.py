@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import subprocess
 import sys
@@ -186,3 +187,37 @@ def test_layers_that_the_mapping_drops_refuse_unless_skipped(job, capsys):
     assert "6 of its layers" in capsys.readouterr().err
     assert run_cli(*arguments, "--skip-absent") == 0
     assert "6 of its layers" in capsys.readouterr().out
+
+
+def test_json_stays_json_with_any_key_and_terminal(tmp_path):
+    key = "模型\x7f\x9b"
+    for name, value in (("a", 1.0), ("b", 2.0)):
+        save_file({key: torch.full((2,), value)}, tmp_path / f"{name}.sft")
+    command = [sys.executable, "-m", "tensorweld.app", "diff", "a.sft", "b.sft", "--json"]
+    windows_pipe = os.environ | {"PYTHONIOENCODING": "cp1252"}
+    done = subprocess.run(command, cwd=tmp_path, env=windows_pipe, capture_output=True, check=False)
+    assert list(json.loads(done.stdout)["tensors"]) == [key]
+
+
+def test_diff_replaces_its_report_when_told(job, capsys):
+    (report := job.out.with_suffix(".json")).write_text("mine")
+    assert run_cli("diff", job.model, job.model, "--report", report) == 2
+    assert "--force" in capsys.readouterr().err
+    assert run_cli("diff", job.model, job.model, "--report", report, "--force") == 0
+    assert json.loads(report.read_text())["tensors"].keys() == job.base.keys()
+
+
+def test_a_lora_holding_nan_leaves_the_earlier_output_as_it_was(job, capsys):
+    job.out.write_text("earlier")
+    job.factors[max(job.factors)][-1, -1] = torch.nan
+    save_file(job.factors, job.lora)
+    assert run_cli("fuse", job.model, "-l", job.lora, "-o", job.out, "--force") == 1
+    assert re.search("style.*NaN", capsys.readouterr().err)
+    assert job.out.read_text() == "earlier" and len(list(job.out.parent.iterdir())) == 3
+
+
+def test_fusing_a_lora_again_says_so(job, capsys):
+    assert run_cli("fuse", job.model, "-l", f"{job.lora}:0.8", "-o", job.out) == 0
+    assert "already" not in capsys.readouterr().out
+    assert run_cli("fuse", job.out, "-l", job.lora, "-o", job.out.with_stem("twice")) == 0
+    assert "style was already fused in at 0.8" in capsys.readouterr().out

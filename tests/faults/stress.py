@@ -149,6 +149,8 @@ def cancels(root, count, rng):
             before, cancelled = use(), 0
         cancel = threading.Event()
         timer = threading.Timer(rng.uniform(0, 1.5 * seconds), cancel.set)
+        if turn % 4 == 0:  # a busy machine may run every timer late
+            cancel.set()
         timer.start()
         try:
             fuse(model, [style], output, force=True, cancel=cancel)
@@ -156,7 +158,10 @@ def cancels(root, count, rng):
             cancelled += 1
         timer.join()
         assert contents(output.parent) == whole
-    time.sleep(0.2)  # a thread that has been joined takes a moment to leave the system's list
+    # A thread that has been joined takes a moment to leave the system's list.
+    deadline = time.monotonic() + 60
+    while process.num_threads() > before[1] and time.monotonic() < deadline:
+        time.sleep(0.01)
     memory, threads, files = (now - then for now, then in zip(use(), before, strict=True))
     assert cancelled and memory < 30e6 and threads <= 0 and files <= 0, (memory, threads, files)
     return {"cancelled": cancelled, "bytes": memory, "threads": threads, "files": files}

@@ -27,7 +27,7 @@ def test_jobs_on_different_outputs_in_one_folder_do_not_disturb_each_other(tmp_p
 def test_jobs_on_one_output_never_write_at_once(tmp_path):
     def write(name):
         written = 0
-        for _ in range(30):
+        while written < 10:  # how often it is refused meanwhile is up to the scheduler
             destination = Destination(tmp_path / "out", 1, (), force=True)
             try:
                 with destination.staging():
@@ -37,10 +37,10 @@ def test_jobs_on_one_output_never_write_at_once(tmp_path):
                 written += 1
             except RefusalError as refusal:
                 assert "another job" in refusal.problem
-        return written
 
     with ThreadPoolExecutor(4) as pool:
-        assert sum(pool.map(write, "abcd")) >= 30
+        list(pool.map(write, "abcd"))
+    assert (tmp_path / "out").read_text() in set("abcd")
 
 
 @pytest.mark.parametrize(("left", "comes_back"), [(("old", "new"), True), (("old",), False)])

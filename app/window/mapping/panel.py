@@ -173,10 +173,9 @@ class MappingPanel(QWidget):
 
     def _starting_points(self) -> Entries:
         session = self._session
-        for title, program in (
-            starting_programs(session.inputs.model.model) if session.inputs.model else ()
-        ):
-            yield title, partial(session.edit, aoa=program, layout=None)
+        if opened := session.inputs.model:
+            for title, program in starting_programs(opened.model):
+                yield title, partial(session.edit, aoa=program, layout=None)
         yield "A file…", self._open_program
         yield "Nothing", partial(session.edit, aoa=None)
 

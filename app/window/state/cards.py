@@ -12,7 +12,16 @@ from ....core.plan.match import Match
 from ....core.plan.recipe import LoraEntry
 from ....core.units import counted
 from .inputs import OpenLora
-from .wording import Action, Message, Tone, joined, refusal_message, strength_text
+from .wording import (
+    Action,
+    Message,
+    Tone,
+    in_window_terms,
+    joined,
+    rank_text,
+    refusal_message,
+    strength_text,
+)
 
 TEXT = "text"
 
@@ -47,7 +56,6 @@ def describe_lora(entry: LoraEntry, lora: OpenLora | RefusalError | None) -> Lor
         status = f"{match.placed_count:,}/{match.layer_count:,} layers"
         tone = "error" if match.refusal(entry) else "warning" if match.unplaced else "good"
     ranks = adapter.ranks
-    rank = "–".join(map(str, dict.fromkeys((*ranks[:1], *ranks[-1:]))))
     facts = {
         "Family": lora.family or "Unknown",
         "Dialect": adapter.dialect,
@@ -61,7 +69,7 @@ def describe_lora(entry: LoraEntry, lora: OpenLora | RefusalError | None) -> Lor
         adapter.name,
         status,
         tone,
-        joined(" + ".join(adapter.kinds[:2]), rank and f"rank {rank}", lora.family),
+        joined(" + ".join(adapter.kinds[:2]), rank_text(ranks), lora.family),
         adapter.trigger_words,
         tuple((label, text) for label, text in facts.items() if text),
         (*_messages(entry, match), *_fused_before(lora)) if match and entry.enabled else (),
@@ -96,4 +104,4 @@ def _messages(entry: LoraEntry, match: Match) -> Iterator[Message]:
         yield Message(
             "error", heading, group.cause, actions, () if group.absent else group.examples
         )
-    yield from (Message("warning", warning) for warning in match.warnings)
+    yield from (Message("warning", in_window_terms(warning)) for warning in match.warnings)

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ....core.errors import RefusalError
 from ....core.plan.recipe import Recipe
+from ....core.recipes import save_recipe
 from ...folders import state_folder
+from .jobs import Work
 from .requests import Request
 from .topics import Announce, Topic
 from .wording import Message
@@ -52,19 +55,22 @@ class Document:
             self._session.opener.reopen(self.recoverable, is_recovered=True)
 
     def save(self, path: Path) -> None:
-        session, authored, recipe = self._session, self._session.authored, self._session.recipe
-
-        def work(request: Request) -> None:
-            from ....core.recipes import save_recipe
-
-            save_recipe(recipe, path)
-            request.reply(saved)
+        authored = self._session.authored
 
         def saved() -> None:
             self.path, self._saved = path, authored
-            session.settings.remember([path])
-            session.notify(Message("good", f"Saved {path}"))
             self._announce(Topic.DOCUMENT)
+
+        self.save_job(self._session.recipe, path, saved)
+
+    def save_job(self, job: Work, path: Path, saved: Callable[[], object] = lambda: None) -> None:
+        session = self._session
+
+        def work(request: Request) -> None:
+            save_recipe(job, path)
+            request.reply(saved)
+            request.reply(session.settings.remember, [path])
+            request.reply(session.notify, Message("good", f"Saved {path}"))
 
         session.requests.submit(f"save {path}", work, session.complain)
 
@@ -74,8 +80,6 @@ class Document:
         def work(_: object = None) -> None:
             with suppress(RefusalError, OSError):
                 if recipe:
-                    from ....core.recipes import save_recipe
-
                     save_recipe(recipe, self._copy)
                 else:
                     self._copy.unlink(missing_ok=True)

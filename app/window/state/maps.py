@@ -66,11 +66,12 @@ def impact_map(analysis: Analysis, recipe: Recipe, only: Use | None = None) -> I
         return ImpactMap(refusal_message(refusal).text)
     # The scale is that of strength 1, so that a weaker mix looks weaker.
     unit = survey.impact(list(map(at_unit_strength, entries)), position)
+    is_approximate, overall = bool(impact.approximate.any()), impact.overall
     text = joined(
-        "LoRAs only, without the merge" * bool(recipe.merge),
-        f"Changes these weights by {percent_text(impact.overall)}" * isfinite(impact.overall),
-        f"measuring, {analysis.share:.0%}" * (analysis.share < 1),
-        "approximate" * (is_approximate := bool(impact.approximate.any())),
+        "LoRAs only, without the merge" if recipe.merge else None,
+        f"Changes these weights by {percent_text(overall)}" if isfinite(overall) else None,
+        f"measuring, {analysis.share:.0%}" if analysis.share < 1 else None,
+        "approximate" if is_approximate else None,
     )
     top = scale_top(unit.ratios, impact.ratios)
     return ImpactMap(text, survey.sections, survey.keys, impact.ratios, top, is_approximate)
@@ -87,9 +88,9 @@ def merge_map(found: MergeImpact | RefusalError | None) -> ImpactMap:
     ratios[: len(found.ratios)] = found.ratios
     share = len(found.ratios) / len(found.keys)
     text = joined(
-        f"The merge changes {counted(len(found.keys), 'weight')}",
+        "What the merge changes",
         f"measuring, {share:.0%}" if share < 1 else None,
-        "the large ones are sampled" if found.is_sampled else None,
+        "large layers are sampled" if found.is_sampled else None,
     )
     return ImpactMap(text, found.sections, found.keys, ratios, scale_top(ratios))
 
@@ -101,7 +102,7 @@ def difference_map(difference: Difference) -> ImpactMap:
     text = joined(
         f"{found.first} → {found.second}",
         text,
-        f"by {percent_text(found.error)} overall" * bool(found.changed),
+        f"by {percent_text(found.error)} overall" if found.changed else None,
     )
     return ImpactMap(text, difference.sections, difference.keys, ratios, scale_top(ratios))
 
@@ -142,7 +143,7 @@ def pair_map(analysis: Analysis, recipe: Recipe) -> PairMap:
     return PairMap(text, titles, overlap.blocks, cosines[:, 1:])
 
 
-def rank_text(spectrum: Spectrum) -> str:
+def used_rank_text(spectrum: Spectrum) -> str:
     if spectrum.used_rank is None:
         return f"needs a rank above {len(spectrum.values)}"
     if spectrum.estimated:

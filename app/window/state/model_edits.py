@@ -67,14 +67,18 @@ def parts_of(opened: OpenModel, edits: Components) -> list[Part]:
 
 
 def fate_of(edits: Components, role: str) -> str:
-    return "strip" if role in edits.strip else "only" if edits.only == role else "keep"
+    if role in edits.strip:
+        return "strip"
+    return "only" if edits.only == role else "keep"
 
 
 def with_fate(edits: Components, role: str, fate: str) -> Components:
-    strip = (*(each for each in edits.strip if each != role), *[role] * (fate == "strip"))
-    only = role if fate == "only" else None if edits.only == role else edits.only
-    edits = replace(edits, strip=strip, only=only)
-    return with_dtype(with_source(edits, role, None), role, None) if fate == "strip" else edits
+    strip = tuple(each for each in edits.strip if each != role)
+    edits = replace(edits, strip=strip, only=None if edits.only == role else edits.only)
+    if fate == "strip":
+        edits = with_dtype(with_source(edits, role, None), role, None)
+        return replace(edits, strip=(*strip, role))
+    return replace(edits, only=role) if fate == "only" else edits
 
 
 def with_source(edits: Components, role: str, path: Path | None) -> Components:

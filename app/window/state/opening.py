@@ -1,24 +1,21 @@
-"""Files, recipes and mixes on their way into the session."""
+"""Files and recipes on their way into the session."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ....core.errors import RefusalError
 from ....core.plan.recipe import AoaSource, LoraEntry, Recipe
-from ....core.units import counted
 from .inputs import Files, OpenLora, OpenModel
 from .model_edits import with_model
 from .requests import Request
 from .wording import Action, Message, refusal_message, strength_text
 
 if TYPE_CHECKING:
-    from ....core.library import Mix, Problem, Resolved
     from ....core.recipes import InputProblem, Reopened
     from .session import Session
 
@@ -55,7 +52,7 @@ class Opener:
             from ....core.library import MIX_SUFFIXES, read_mixes
 
             if suffix in MIX_SUFFIXES:
-                return partial(self._bring, partial(read_mixes, path))
+                return partial(self._session.mixes.bring, partial(read_mixes, path))
         return found
 
     def _place(self, opened: Sequence[Found]) -> None:
@@ -100,16 +97,14 @@ class Opener:
         self.arriving = ()
         self._session.complain(refusal)
 
-    # Recipes
-
     def _provenance(self, path: Path, model: OpenModel) -> list[Message]:
         if (job := model.made_by) is None or job.model is None:
             return []
         loras = [f"{Path(each.path).stem} at {strength_text(each.strength)}" for each in job.lora]
-        loras[:0] = (each.path for each in job.merge.model) if job.merge else ()
-        text = f"{path.name} was made from {job.model.path}" + f" with {_listed(loras)}" * bool(
-            loras
-        )
+        models = [each.path for each in job.merge.model] if job.merge else []
+        text = f"{path.name} was made from {job.model.path}"
+        if models or loras:
+            text += f" with {_listed(models + loras)}"
         reopen = Action("Reopen its recipe", {}, run=partial(self.reopen, path))
         return [Message("muted", f"{text}.", actions=(reopen,))]
 
@@ -127,9 +122,10 @@ class Opener:
                 return
             if opened.problems:
                 raise RefusalError(" ".join(map(str, opened.problems)), file=path)
-            output = getattr(opened.recipe, "output", None)
             queue = Action("Queue it", {}, run=partial(session.enqueue, [opened.recipe]))
-            text = f"{path.name} is a tool's job" + f", which writes {output}" * bool(output)
+            text = f"{path.name} is a tool's job"
+            if output := getattr(opened.recipe, "output", None):
+                text += f", which writes {output}"
             request.reply(session.notify, Message("muted", f"{text}.", actions=(queue,)))
 
         def place(opened: Reopened) -> None:
@@ -163,73 +159,7 @@ class Opener:
 
         session.requests.submit("reopen", work, session.complain)
 
-    # Mixes
-
-    def paste(self, text: str) -> None:
-        from ....core.library import parse_mixes
-
-        self._session.notify()
-        self._bring(partial(parse_mixes, text))
-
-    def _bring(self, read: Callable[[], Sequence[Mix]]) -> None:
-        session = self._session
-        model = session.inputs.model
-
-        def work(request: Request) -> None:
-            from ....core.library import Library, resolve, saved_folders
-
-            mixes = read()
-            # The library's own list may be behind the folders, and a scan reads only what is new.
-            known = Library(saved_folders()).scan(cancel=request.superseded)
-            found = [(mix, resolve(mix, known, model and model.model)) for mix in mixes]
-            request.reply(self._place_mix, found, 0)
-
-        session.requests.submit("mix", work, session.complain)
-
-    def _place_mix(self, mixes: Sequence[tuple[Mix, Resolved]], chosen: int) -> None:
-        session, (listed, mix) = self._session, mixes[chosen]
-        loras, notices = mix.loras, list[Message]()
-        session.edit(loras=loras, model=mix.model or session.recipe.model)
-        if len(mixes) > 1:
-            others = tuple(
-                Action(f"Use mix {n + 1}", {}, run=partial(self._place_mix, mixes, n))
-                for n in range(min(len(mixes), _MOST_NAMED))
-                if n != chosen
-            )
-            text = f"The workflow has {len(mixes)} mixes. This is mix {chosen + 1}."
-            notices.append(Message("muted", text, actions=others))
-        if mix.notes:
-            notices.append(Message("warning", "\n".join(mix.notes[:_MOST_NAMED])))
-        problems = self._unfound(listed, mix.problems)
-        done = Message("good", f"Brought in {counted(len(loras), 'LoRA')}.")
-        session.notify(*(problems or [done]), *notices)
-
-    def _unfound(self, mix: Mix, problems: Sequence[Problem]) -> list[Message]:
-        if not problems:
-            return []
-        absent = [each.name for each in problems if not each.candidates]
-        lines = [f"Not in the library: {', '.join(absent)}."] * bool(absent)
-        lines += [str(each) for each in problems if each.candidates]
-        actions = tuple(
-            Action(f"Find {each.name[-30:]}…", {}, ask=partial(self._found, mix, problems, each))
-            for each in problems[:3]
-        )
-        remedy = "Add their folder to the library and bring the mix in again, or find each file."
-        return [Message("warning", "\n".join(lines), remedy, actions)]
-
-    def _found(self, mix: Mix, problems: Sequence[Problem], problem: Problem, path: Path) -> None:
-        session = self._session
-        if problem.lora is None:
-            session.edit(model=path)
-        else:
-            # It takes its place in the mix, as order matters to kinds such as DoRA.
-            earlier = takewhile(lambda each: each is not problem.lora, mix.loras)
-            place = sum(all(each is not other.lora for other in problems) for each in earlier)
-            loras = session.recipe.loras
-            session.edit(loras=(*loras[:place], problem.entry_for(path), *loras[place:]))
-        session.notify(*self._unfound(mix, [each for each in problems if each is not problem]))
-
 
 def _listed(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMED} more" * (len(names) > _MOST_NAMED)
-    return ", ".join(names[:_MOST_NAMED]) + more
+    text, more = ", ".join(names[:_MOST_NAMED]), len(names) - _MOST_NAMED
+    return f"{text} and {more} more" if more > 0 else text

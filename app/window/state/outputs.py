@@ -5,7 +5,7 @@ from __future__ import annotations
 import glob
 import os
 from collections.abc import Collection, Iterator
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 
 from ....core.families import NATIVE, Model
@@ -43,13 +43,18 @@ def suggest_output(
 
 
 def free_path(folder: Path, stem: str, suffix: str, taken: Collection[Path]) -> Path:
-    paths = (folder / f"{stem}{f'-{n}' * (n > 1)}{suffix}" for n in count(1))
+    stems = chain([stem], (f"{stem}-{number}" for number in count(2)))
+    paths = (folder / f"{each}{suffix}" for each in stems)
     return next(path for path in paths if path not in taken and not os.path.lexists(path))
 
 
 def split_name(path: Path) -> tuple[str, str]:
     """Stem and suffix. A dot in a folder's name, as in Wan2.2, starts no suffix."""
     return (path.stem, path.suffix) if path.suffix.lower() in _FILE_SUFFIXES else (path.name, "")
+
+
+def recipe_beside(output: Path) -> Path:
+    return output.parent / f"{split_name(output)[0]}.recipe.toml"
 
 
 def is_kept_wide(key: str, recipe: Recipe, slices: SliceMap | None) -> bool:

@@ -12,6 +12,7 @@ from ....core.errors import RefusalError, refusing_os_errors
 from ....core.plan.recipe import AoaSource, Recipe
 from ....core.plan.tool_jobs import Compare
 from ....core.storage.staging import refuse_overwriting
+from ....core.user_files import replace_file
 from ...folders import example_folder
 from .analysis import Analysis
 from .devices import Devices
@@ -20,6 +21,7 @@ from .forecasts import Forecasts
 from .inputs import Files, Inputs
 from .jobs import Job, Work, warm_up
 from .merge_survey import MergeSurvey
+from .mixes import Mixes
 from .opening import Opener
 from .outputs import suggest_output
 from .preview import Preview, preview_of
@@ -57,6 +59,7 @@ class Session:
         self.settings = load_settings()
         self.history = History()
         self.opener = Opener(self, self._files)
+        self.mixes = Mixes(self)
         self.document = Document(self, announce)
         self.analysis = Analysis(requests, announce, lambda: self.is_running)
         self.forecasts = Forecasts(self, announce)
@@ -171,7 +174,7 @@ class Session:
         def work(request: Request) -> None:
             with refusing_os_errors(path, "write it"):
                 refuse_overwriting(path, [each for each in protected if each != program])
-                path.write_bytes(content())
+            replace_file(path, content())
             request.reply(self.notify, Message("good", f"Saved {path}"))
 
         self.requests.submit(f"export {path}", work, self.complain)

@@ -11,7 +11,7 @@ from ....core.errors import RefusalError
 from ....core.units import format_size
 from .requests import Request, Requests
 from .topics import Announce, Topic
-from .wording import Message, refusal_message
+from .wording import Message, rank_text, refusal_message
 
 if TYPE_CHECKING:
     from ....core.library import Item, Library
@@ -76,8 +76,7 @@ class Shelf:
 def item_facts(item: Item) -> str:
     if item.kind in ("pending", "unreadable"):
         return "Reading…" if item.kind == "pending" else "Cannot be read"
-    rank = "–".join(map(str, dict.fromkeys((*item.ranks[:1], *item.ranks[-1:]))))
-    kind = f"model · {format_size(item.size)}" if item.kind == "model" else rank and f"rank {rank}"
+    kind = f"model · {format_size(item.size)}" if item.kind == "model" else rank_text(item.ranks)
     return " · ".join(filter(None, (item.family, kind))) or "LoRA"
 
 
@@ -85,8 +84,8 @@ def item_tip(item: Item, fits: bool | None) -> str:
     lines = (
         item.title,
         f"{item.folder}/{item.path.name}".lstrip("/"),
-        f"Triggers: {', '.join(item.trigger_words)}" * bool(item.trigger_words),
+        f"Triggers: {', '.join(item.trigger_words)}" if item.trigger_words else None,
         item.problem,
-        fits is False and "Made for another family than the open model",
+        "Made for another family than the open model" if fits is False else None,
     )
     return "\n".join(line[:160] for line in lines if line)

@@ -14,7 +14,15 @@ from .jobs import Job
 from .model_edits import edits_components
 from .preview import Preview, lora_refusal
 from .session import Session
-from .wording import Action, Message, duration_text, fidelity_text, joined, refusal_message
+from .wording import (
+    Action,
+    Message,
+    duration_text,
+    fidelity_text,
+    in_window_terms,
+    joined,
+    refusal_message,
+)
 
 _FAITHFUL = 0.05
 _RENAME = Action("Use a new name", {"output": None})
@@ -53,7 +61,7 @@ def describe_status(session: Session) -> Status:
 def queue_message(session: Session) -> Message:
     job, batch = session.queue.running, session.queue.batch
     assert job
-    place = f"Job {batch.index(job) + 1} of {len(batch)}" * (len(batch) > 1)
+    place = f"Job {batch.index(job) + 1} of {len(batch)}" if len(batch) > 1 else None
     return Message("muted", joined(place, progress_message(job).text))
 
 
@@ -65,8 +73,8 @@ def batch_message(jobs: list[Job]) -> Message:
     cancelled = len(jobs) - done - failed
     text = joined(
         f"{done} of {len(jobs)} jobs done",
-        f"{failed} failed" * bool(failed),
-        f"{cancelled} cancelled" * bool(cancelled),
+        f"{failed} failed" if failed else None,
+        f"{cancelled} cancelled" if cancelled else None,
     )
     return Message("error" if failed else "warning" if cancelled else "good", text)
 
@@ -90,7 +98,9 @@ def program_messages(preview: Preview) -> list[Message]:
         return [message]
     remap = preview.slices.plan.remap if preview.slices else None
     if remap and remap.idle_lines:
-        lines = ", ".join(map(str, remap.idle_lines[:12])) + "…" * (len(remap.idle_lines) > 12)
+        lines = ", ".join(map(str, remap.idle_lines[:12]))
+        if len(remap.idle_lines) > 12:
+            lines += "…"
         return [Message("warning", f"No tensor matches line {lines}")]
     return []
 
@@ -143,7 +153,8 @@ def _readiness(session: Session) -> Status:
         forecast and f"predicted: {fidelity_text(forecast)}",
     )
     is_risky = plan.dropped or (forecast and abs(forecast.kept - 1) > _FAITHFUL)
-    message = Message("warning" if is_risky else "muted", text, "\n".join(plan.notes))
+    notes = in_window_terms("\n".join(plan.notes))
+    message = Message("warning" if is_risky else "muted", text, notes)
     return Status(message, can_start=True, verb=verb)
 
 

@@ -122,9 +122,12 @@ def _compare_messages(found: Comparison) -> list[Message]:
 
 
 def _listing(fate: str, keys: Sequence[str]) -> list[Message]:
-    more = f"\nand {len(keys) - _NAMED:,} more, listed in the report" * (len(keys) > _NAMED)
-    title = f"{fate} {counted(len(keys), 'tensor')}"
-    return [Message("warning", title, "\n".join(keys[:_NAMED]) + more)] if keys else []
+    if not keys:
+        return []
+    lines = list(keys[:_NAMED])
+    if len(keys) > _NAMED:
+        lines.append(f"and {len(keys) - _NAMED:,} more, listed in the report")
+    return [Message("warning", f"{fate} {counted(len(keys), 'tensor')}", "\n".join(lines))]
 
 
 def _fuse_messages(report: Report) -> list[Message]:
@@ -136,10 +139,10 @@ def _fuse_messages(report: Report) -> list[Message]:
         )
         for lora in report.loras
     ]
-    heading = f"Wrote {counted(report.tensors, 'tensor')}, using {report.device}"
+    heading = f"Wrote {counted(report.tensors, 'tensor')} on {str(report.device).upper()}"
     messages = [Message("good", heading, "\n".join(lines))]
     messages += _listing("Dropped", report.dropped) + _listing("Added", report.added)
-    return messages + [Message("warning", note) for note in report.notes]
+    return messages + [Message("warning", in_window_terms(note)) for note in report.notes]
 
 
 def _fidelity_rows(report: Report) -> Rows:

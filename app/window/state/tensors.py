@@ -59,7 +59,7 @@ def tensor_figures(view: TensorView, quantity: str) -> dict[str, str]:
     numbers = {"Min": found.minimum, "Max": found.maximum, "Mean": found.mean, "RMS": found.rms}
     return {name: f"{value:.4g}" for name, value in numbers.items()} | {
         "Zeros": f"{found.zeros / found.count:.1%}",
-        "Of": f"{found.count:,}" + " sampled" * (not view.is_complete),
+        "Of": f"{found.count:,}" if view.is_complete else f"{found.count:,} sampled",
     }
 
 

@@ -73,7 +73,7 @@ def rehearse(tool: Tool, values: Values, recipe: Recipe, taken: Taken) -> Rehear
     first = jobs[0]
     if isinstance(first, Recipe):
         names = [job.output.name for job in jobs if isinstance(job, Recipe) and job.output]
-        shown = (*names[:5], *["…"] * (len(names) > 5))
+        shown = (*names[:5], "…") if len(names) > 5 else tuple(names)
         return Rehearsal(
             Message("muted", f"Writes {counted(len(jobs), 'model')}", examples=shown), jobs
         )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import html
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import isfinite
 from pathlib import Path, PurePath
@@ -24,6 +24,7 @@ _CONTROLS = {
     "dtype": "Type",
     "embeddings": "Keep token tables",
     "family": "Family",
+    "like": "Like…",
     "max-shard-size": "Largest shard",
     "memory": "Memory budget",
     "model": "Its model",
@@ -39,6 +40,7 @@ _REWORDED = {
     ", or use --force to replace it": "",
     "`tensorweld lora merge --rank`": "“Export stack as LoRA”",
     "Add it with --lora, or combine LoRAs with `tensorweld lora merge`": "Drop it on the stack",
+    "`tensorweld lora merge`": "“Export stack as LoRA”",
 }
 
 
@@ -93,6 +95,13 @@ def plain_tip(text: str) -> str:
 
 def shape_text(shape: Shape) -> str:
     return " × ".join(map(str, shape)) or "scalar"
+
+
+def rank_text(ranks: Sequence[int]) -> str:
+    """Of ranks in rising order. Empty if there are none."""
+    if len(ranks) > 1:
+        return f"rank {ranks[0]}–{ranks[-1]}"
+    return f"rank {ranks[0]}" if ranks else ""
 
 
 def duration_text(seconds: float) -> str:

@@ -175,19 +175,18 @@ class HeatGrid(QWidget):
                 painter.fillRect(
                     QRectF(whole.x(), area.bottom() - 1, whole.width(), 1), theme.panel
                 )
-            for place in range(len(self.columns)) if first.width() > 4 else ():
-                edge = self.area_of((0, place)).right() - 1
-                painter.fillRect(QRectF(edge, whole.y(), 1, whole.height()), theme.panel)
+            if first.width() > 4:
+                for place in range(len(self.columns)):
+                    edge = self.area_of((0, place)).right() - 1
+                    painter.fillRect(QRectF(edge, whole.y(), 1, whole.height()), theme.panel)
             draw_block_names(painter, self.columns, first.x(), first.width(), whole.bottom())
         self._frame = key, picture
         return picture
 
     def _cell_at(self, point: QPointF) -> Cell | None:
         first = self.area_of((0, 0))
-        down, across = (
-            (point.y() - first.y()) // first.height(),
-            (point.x() - first.x()) // first.width(),
-        )
+        down = (point.y() - first.y()) // first.height()
+        across = (point.x() - first.x()) // first.width()
         is_inside = 0 <= down < len(self.rows) and 0 <= across < len(self.columns)
         return (int(down), int(across)) if is_inside else None
 

@@ -42,7 +42,7 @@ class Chart(Plot):
             self.lines[name].setBrush(translucent(colour, 0.14))
             self.lines[name].setData(seconds, values)
         top = _round_up(max((value for each in lines.values() for value in each), default=0) or 1e6)
-        end = _round_up(max([*seconds, 1]))
+        end = _round_up(max([*seconds, 0.1]))
         # Axes cost far more to redraw than lines, so they grow in steps.
         if (end, top) != self._limits:
             self._limits = end, top
@@ -52,7 +52,7 @@ class Chart(Plot):
 
 
 def _round_up(value: float) -> float:
-    unit = 10 ** floor(log10(max(value, 1)))
+    unit = 10.0 ** floor(log10(value))
     return next(step * unit for step in (1, 2, 5, 10) if step * unit >= value)
 
 

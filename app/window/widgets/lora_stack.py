@@ -51,6 +51,7 @@ class Card(QFrame):
         heading = row(Label("Text encoder", "small"), STRETCH, self.follow)
         self.text_part = framed(column(heading, self.text_strength, spacing=2))
         self.status, self.summary = Label(role="small"), Label(role="small")
+        self.summary.elide = Qt.TextElideMode.ElideRight
         self.triggers = Paragraph(role="small")
         self.triggers.setTextInteractionFlags(Qt.TextInteractionFlag.TextSelectableByMouse)
         self.more = button("Details", self._toggle_facts, "link")

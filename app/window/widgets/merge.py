@@ -85,7 +85,7 @@ class MergePanel(Page):
         self.density = NumberBox("Density")
         self.density.setToolTip("The share of each difference that is kept")
         self.first = NumberBox("Weight of the open model", placeholder="auto")
-        self.skip = Tick("Skip mismatches of name or shape")
+        self.skip = Tick("Skip mismatches of shape")
         self._base = framed(row(Label("Base", tone="muted"), self.base))
         self._density = framed(row(Label("Density", tone="muted"), self.density))
         self._first = framed(row(Label("Open model's weight", tone="muted"), self.first))

@@ -81,18 +81,15 @@ class MetadataPanel(Page):
             for place, key in enumerate(self.keys):
                 is_removed, text = edits.get(key, "") is None, entries[key]
                 can_edit = is_editable(key) and len(text) <= _LONGEST_EDITED
-                colour = (
-                    theme.accent
-                    if key in edits
-                    else theme.text
-                    if text and can_edit
-                    else theme.muted
-                )
+                if key in edits:
+                    colour = theme.faint if is_removed else theme.accent
+                else:
+                    colour = theme.text if text and can_edit else theme.muted
                 for position, content in enumerate((key, text[:_LONGEST_EDITED])):
                     item, font = QTableWidgetItem(content), self.font()
                     font.setStrikeOut(is_removed)
                     item.setFont(font)
-                    item.setForeground(QColor(theme.faint if is_removed else colour))
+                    item.setForeground(QColor(colour))
                     if not (position and can_edit):
                         item.setFlags(item.flags() & ~Qt.ItemFlag.ItemIsEditable)
                     self.table.setItem(place, position, item)

@@ -32,7 +32,8 @@ _FORECAST_AFTER_MS = 400
 _ROUNDING_TIP = (
     "auto keeps the whole update with little noise.\n"
     "nearest can round a small update away.\n"
-    "stochastic keeps it on average, with more noise."
+    "stochastic keeps it on average, with more noise.\n"
+    "best takes longer, to disturb the model least."
 )
 _FIDELITY_TIP = (
     "Kept is the share of the LoRAs' update that survives rounding.\n"

@@ -7,7 +7,7 @@ import pyqtgraph
 
 from ..link import Link
 from ..state.inputs import OpenLora
-from ..state.maps import PairMap, pair_map, rank_text
+from ..state.maps import PairMap, pair_map, used_rank_text
 from ..state.session import Topic
 from ..state.wording import joined
 from ..theme import colours
@@ -26,12 +26,10 @@ class OverlapPanel(Page):
         self.grid = HeatGrid("Agreement of each pair of LoRAs, by block", is_signed=True)
         self.grid.pointed.connect(self._point)
         legend = Legend("cancel", "agree", is_signed=True)
-        cells = column(self.grid, spacing=0)
+        cells = column(self.grid, row(STRETCH, legend), spacing=6)
         cells.setStretch(0, 1)
         cells.addStretch()
-        self._pairs = framed(
-            column(self.readout, scrolled(cells), row(STRETCH, legend), spacing=10)
-        )
+        self._pairs = framed(column(self.readout, scrolled(cells), spacing=10))
         self.plot, self._ranks = Plot("Singular values of each LoRA"), column(spacing=2)
         self.plot.getViewBox().setYRange(0, 1.05, padding=0)
         self.plot.getAxis("left").setTicks([[(0, "0"), (1, "1")]])
@@ -81,6 +79,6 @@ class OverlapPanel(Page):
             values = spectrum.values / (spectrum.values.max(initial=0) or 1)
             ranks, pen = np.arange(len(values)) + 1, pyqtgraph.mkPen(colour, width=2)
             self.plot.addItem(pyqtgraph.PlotCurveItem(ranks, values, pen=pen, antialias=True))
-            text = Label(f"{name} {rank_text(spectrum)}", "small", "plain")
+            text = Label(f"{name} {used_rank_text(spectrum)}", "small", "plain")
             labels.append(framed(row(Dot(colour), text, STRETCH, spacing=6)))
         replace_widgets(self._ranks, labels)

@@ -9,10 +9,11 @@ from PySide6.QtCore import Qt
 from PySide6.QtWidgets import QDialog, QFormLayout, QWidget
 
 from ....core.errors import RefusalError
+from ..state.outputs import recipe_beside
 from ..state.requests import Request
 from ..state.session import Session
 from ..state.tools import RESIZE, SEVERAL, SWEEP, Field, Rehearsal, Tool, rehearse
-from ..state.wording import Message, refusal_message
+from ..state.wording import refusal_message
 from .controls import Choice, FileBox, Tick, line_edit
 from .dialogs import ask_where_to_save, is_agreed
 from .messages import MessageList
@@ -128,18 +129,10 @@ class ToolDialog(QDialog):
     def _save(self) -> None:
         if not (self._rehearsal and self._rehearsal.jobs):
             return
-        job, session = self._rehearsal.jobs[0], self._session
+        job = self._rehearsal.jobs[0]
         output = getattr(job, "output", None) or Path("comparison")
-        if not (path := ask_where_to_save(self, "Save recipe", output.with_suffix(".recipe.toml"))):
-            return
-
-        def work(request: Request) -> None:
-            from ....core.recipes import save_recipe
-
-            save_recipe(job, path)
-            request.reply(session.notify, Message("good", f"Saved {path}"))
-
-        session.requests.submit(f"save {path}", work, session.complain)
+        if path := ask_where_to_save(self, "Save recipe", recipe_beside(output)):
+            self._session.document.save_job(job, path)
 
     def _queue(self) -> None:
         if not ((rehearsal := self._rehearsal) and rehearsal.jobs):
