@@ -132,7 +132,7 @@ class _Caster:
         if asked == "keep":
             return self._kept(key, mosaic, sources) if is_decoded and not is_chosen else wide
         if target := FLOAT_TYPES.get(asked):
-            stays = is_chosen or (target.bits == 8 and self._model.is_sensitive(key, mosaic.shape))
+            stays = is_chosen or (target.bits == 8 and self._is_too_fine_for_fp8(key, mosaic))
             return wide if stays and wide.bits > target.bits else target
         if is_chosen or self._model.is_sensitive(key, mosaic.shape) or self._is_extra(key):
             return wide
@@ -176,6 +176,13 @@ class _Caster:
 
     def _is_patched(self, mosaic: Mosaic) -> bool:
         return any(name in self._patched for name in mosaic.sources)
+
+    def _is_too_fine_for_fp8(self, key: str, mosaic: Mosaic) -> bool:
+        """Beside a denoiser, a VAE, a vocoder and the like are narrowed only when asked by name."""
+        if self._model.is_sensitive(key, mosaic.shape):
+            return True
+        is_decoder = self._model.component_of(key).role in ("vae", "other")
+        return is_decoder and self._is_extra(key) and key not in self._dtypes
 
     def _is_extra(self, key: str) -> bool:
         """The VAE and text encoders in a denoiser's file, which ComfyUI loads as plain numbers."""

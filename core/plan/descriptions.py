@@ -9,12 +9,13 @@ from typing import Any
 
 from ..storage import WeightSet
 from ..storage.codecs import ScaledCodec
+from ..storage.codecs.conventions import QUANTISATION_CONFIG
 from ..storage.codecs.scaled import LAYER_METADATA, module_of
+from ..storage.folders import NAMED_WEIGHTS
 from .casting import FLOAT_TYPES, Cast
 from .recipe import Recipe
 
 _STALE_HASHES = ("modelspec.hash_sha256", "sshs_model_hash", "sshs_legacy_hash")
-_QUANTISATION = "quantization_config"
 
 
 def redescribed(
@@ -47,19 +48,20 @@ def _layer_entries(prefix: str, cast: Cast) -> dict[str, Any]:
 
 def _config(config: Mapping[str, Any], asked: str, prefix: str, cast: Cast) -> dict[str, Any]:
     config, dtype = dict(config), FLOAT_TYPES.get(asked)
+    config.pop(NAMED_WEIGHTS, None)  # the output's files have the usual names
     # transformers computes in the type that its config names, which fp8 cannot be.
     if dtype is not None and dtype.bits >= 16:
         config = _retyped(config, dtype.torch_name)
-    settings = config.get(_QUANTISATION)
+    settings = config.get(QUANTISATION_CONFIG)
     wide = [module_of(k.removeprefix(prefix))[:-1] for k in cast.widened if k.startswith(prefix)]
     if wide and isinstance(settings, dict):
         if any(key.startswith(prefix) for key in cast.encodings):
             field = "ignore" if "config_groups" in settings else "modules_to_not_convert"
             # Left unsaid, the list is the head alone.
             before = settings.get(field) or ([] if field == "ignore" else ["lm_head"])
-            config[_QUANTISATION] = settings | {field: [*before, *wide]}
+            config[QUANTISATION_CONFIG] = settings | {field: [*before, *wide]}
         else:
-            del config[_QUANTISATION]
+            del config[QUANTISATION_CONFIG]
     return config
 
 
@@ -68,6 +70,6 @@ def _retyped(config: Mapping[str, Any], name: str) -> dict[str, Any]:
     towers = (k for k, v in config.items() if k.endswith("_config") and isinstance(v, dict))
     return {
         **config,
-        **{key: _retyped(config[key], name) for key in towers if key != _QUANTISATION},
+        **{key: _retyped(config[key], name) for key in towers if key != QUANTISATION_CONFIG},
         **{key: name for key in ("dtype", "torch_dtype") if key in config},
     }

@@ -42,7 +42,7 @@ def is_bare_name(name: str) -> bool:
 
 
 def with_recipe(
-    sets: Sequence[WeightSet], recipe: Recipe, inputs: Mapping[Path, Checkpoint], is_gguf: bool
+    sets: Sequence[WeightSet], recipe: Recipe, inputs: Mapping[Path, Checkpoint]
 ) -> list[WeightSet]:
     """The sets with the recipe's metadata edits made, and the recipe itself recorded.
 
@@ -54,20 +54,14 @@ def with_recipe(
                 f"the metadata entry {key!r} is not one that can be edited",
                 remedy="It follows from the job. Leave it out of the edits.",
             )
-    keeps_header = is_gguf and sets[0].gguf is not None and recipe.dtype == "keep"
-    record = record_of(recipe, inputs) if recipe.model and not keeps_header else None
+    record = record_of(recipe, inputs) if recipe.model else None
     edits = dict(sorted(recipe.metadata.items()))
     edited = []
     for weights in sets:
         entries: dict[str, str | None] = dict(weights.metadata)
         if record:
             history = _history_after(entries.get(HISTORY), entries.get(RECIPE))
-            # Fusing into a GGUF copies its header bit for bit, which would make a recipe there
-            # false. A history only becomes incomplete.
-            if is_gguf:
-                entries |= {RECIPE: None, HISTORY: _history_after(history, record)}
-            else:
-                entries |= {RECIPE: record, HISTORY: history}
+            entries |= {RECIPE: record, HISTORY: history}
         kept = {key: text for key, text in (entries | edits).items() if text is not None}
         edited.append(replace(weights, metadata=kept))
     return edited
@@ -104,7 +98,11 @@ def _history_after(history: str | None, recipe: str | None) -> str | None:
     """Jobs are carried as they are, so that those of a newer version survive."""
     jobs = _jobs(history, recipe)
     left_out = ("aoa", "metadata")  # one is long, and the other may have been edited away since
-    fusions = [{k: v for k, v in j.items() if k not in left_out} for j in jobs if j.get("lora")]
+    fusions = [
+        {key: value for key, value in job.items() if key not in left_out}
+        for job in jobs
+        if job.get("lora")
+    ]
     return msgspec.json.encode(fusions).decode() if fusions else None
 
 

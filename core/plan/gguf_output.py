@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
 from itertools import count
 
 from ..dtypes import DType
 from ..errors import RefusalError
 from ..families import Model
-from ..families.family import DIFFUSERS, NATIVE
 from ..geometry import Mosaic, Shape
 from ..storage import Checkpoint, WeightSet
 from ..storage.codecs import WRITABLE_BLOCKS, BlockCodec
@@ -23,7 +21,7 @@ from ..storage.gguf_files.header import (
     text_field,
 )
 from ..storage.gguf_files.opening import PLAIN_TYPES, TRUE_SHAPE
-from .casting import DTYPES, FLOAT_TYPES, RESHAPED_ROW, SMALL_TENSOR, Cast, described
+from .casting import FLOAT_TYPES, RESHAPED_ROW, SMALL_TENSOR, Cast, described
 from .physical import Output, Piecework, layer_of, size_of
 from .plan import OutputFile
 from .recipe import Recipe
@@ -47,11 +45,11 @@ def writes_gguf(recipe: Recipe, checkpoint: Checkpoint) -> bool:
     return stays or (recipe.dtype in WRITABLE_BLOCKS and checkpoint.path is not None)
 
 
-def for_gguf(recipe: Recipe, model: Model) -> Recipe:
-    """The recipe with the layout that GGUF's loaders need. Refuses what they could not load."""
+def check_gguf(recipe: Recipe, model: Model) -> None:
+    """Refuse what GGUF's loaders could not load."""
     source, main = model.checkpoint.sets[0].gguf, model.components[0]
     if recipe.dtype not in _GGUF_DTYPES:
-        choices = ", ".join(each for each in DTYPES if each in _GGUF_DTYPES)
+        choices = ", ".join(_GGUF_DTYPES)
         raise RefusalError(f"GGUF has no type {recipe.dtype}", remedy=f"Choose from {choices}.")
     if recipe.sharding or recipe.max_shard_size:
         raise RefusalError("a GGUF is one file, so it has no shards", file=recipe.output)
@@ -67,9 +65,6 @@ def for_gguf(recipe: Recipe, model: Model) -> Recipe:
             file=model.checkpoint.path,
             remedy="Convert it with convert_hf_to_gguf.py, then fuse into that file.",
         )
-    elif source is None and main.layout == DIFFUSERS and not (recipe.layout or recipe.aoa):
-        return replace(recipe, layout=NATIVE)
-    return recipe
 
 
 def with_gguf_types(cast: Cast, recipe: Recipe, checkpoint: Checkpoint) -> Cast:
@@ -81,6 +76,8 @@ def with_gguf_types(cast: Cast, recipe: Recipe, checkpoint: Checkpoint) -> Cast:
         if key in cast.encodings or not mosaic.dtype.is_weight:
             continue
         is_matrix = 2 <= len(mosaic.shape) <= 4 and key.endswith("weight")
+        if not mosaic.shape:  # ComfyUI-GGUF cannot load a tensor with no axes
+            mosaic = mosaic.with_axis(0)
         if not is_matrix or mosaic.size <= SMALL_TENSOR or key.endswith(_ALWAYS_FP32):
             dtype = DType.F32
         else:
@@ -167,8 +164,6 @@ def _new_header(tensors: Mapping[str, Mosaic], notes: list[str]) -> Header:
     if main.family is None or not main.family.gguf_architecture:
         notes.append("The model has no GGUF architecture that Tensorweld knows, so none is named.")
         return Header(fields)
-    if main.layout == DIFFUSERS:
-        notes.append("ComfyUI-GGUF expects the native layout, and this file has diffusers'.")
     return Header({"general.architecture": text_field(main.family.gguf_architecture)} | fields)
 
 
@@ -180,9 +175,16 @@ def _fields(source: Header, weights: WeightSet, recipe: Recipe) -> dict[str, byt
     dropped = texts.keys() - weights.metadata.keys() if weights.gguf else ()
     fields = {name: data for name, data in source.fields.items() if name not in dropped}
     for name, text in weights.metadata.items():
+        # A safetensors file's own entries must not pass for ones that GGUF's loaders act on.
         is_reserved = not weights.gguf and name.startswith(("general.", "split.", TRUE_SHAPE))
-        if texts.get(name) != text and not is_reserved:
-            fields[name] = text_field(text)
+        if texts.get(name) == text or (is_reserved and name not in recipe.metadata):
+            continue
+        if name in fields and name not in texts:
+            raise RefusalError(
+                f"the GGUF's entry {name!r} is not text, so it cannot be edited",
+                remedy="Leave it out of the edits.",
+            )
+        fields[name] = text_field(text)
     if recipe.dtype != "keep":
         kind = _FILE_TYPES.get(recipe.dtype, f"MOSTLY_{recipe.dtype.upper()}")
         fields["general.file_type"] = count_field(gguf.LlamaFileType[kind])

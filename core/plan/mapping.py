@@ -15,6 +15,7 @@ from ..families import Model, convert
 from ..geometry import Mosaic, Shape
 from ..storage import Checkpoint, WeightSet
 from ..storage.checkpoint import CONFIG
+from ..storage.folders import DIFFUSERS_STEM
 from ..storage.parallel_shards import shard_count
 from ..user_files import read_text
 from .recipe import AoaSource, Recipe
@@ -55,7 +56,7 @@ def _converted(mapped: Mapped, model: Model, layout: str) -> Mapped:
     old = model.checkpoint.set_of(main.keys[0]) or mapped.sets[0]
     if layout == main.layout and (old.stem or converted.config is None):
         return mapped
-    stem = "diffusion_pytorch_model" if main.role in ("denoiser", "vae") else "model"
+    stem = DIFFUSERS_STEM if main.role in ("denoiser", "vae") else "model"
     # The source's config describes the source's layout.
     sides = {name: path for name, path in mapped.side_files.items() if name != CONFIG}
     weights = replace(old, folder="", stem=stem, config=converted.config)

@@ -7,21 +7,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from ..errors import RefusalError
-from ..geometry import Mosaic, Shape
 from ..storage import Checkpoint, WeightSet
 from ..storage.checkpoint import CONFIG
 from ..storage.codecs import BlockCodec
+from ..storage.codecs.conventions import QUANTISATION_CONFIG
 from ..storage.folders import LIBRARY_STEMS, PICKLE_SUFFIXES
 from ..storage.gguf_files.llama_names import is_language_model
 from ..storage.json_files import json_bytes, read_json_object
-from ..storage.parallel_shards import shard_metadata, shard_name
 from ..storage.safetensors_format import SUFFIXES, make_header
-from .casting import FP8_SCALED, Cast, matches
+from .casting import FP8_SCALED, Cast
 from .physical import Layer, layer_of, markers, size_of
 from .plan import OutputFile
-from .recipe import Recipe, Sharding
-
-MAX_SHARDS = 4096
+from .recipe import Recipe
+from .sharding import MAX_SHARDS, cut_shards
 
 
 def is_one_file(output: Path) -> bool:
@@ -45,19 +43,17 @@ def lay_out(
     sets: Sequence[WeightSet],
     side_files: Mapping[str, Path],
     checkpoint: Checkpoint,
-) -> tuple[list[OutputFile], dict[str, Path | bytes], list[str]]:
-    """The output's safetensors files, its side files, and notes on them."""
+) -> tuple[list[OutputFile], dict[str, Path | bytes]]:
+    """The output's safetensors files and its side files."""
     output = recipe.output
     _check_encodings(recipe, cast, sets[0])
     if output:
         _check_name(output, checkpoint)
     layers = _layers(cast, checkpoint)
-    if (
-        is_one_file(output)
-        if output
-        else not (side_files or recipe.sharding or recipe.max_shard_size)
-    ):
-        if recipe.sharding or recipe.max_shard_size:
+    is_sharded = bool(recipe.sharding or recipe.max_shard_size)
+    is_folder = not is_one_file(output) if output else bool(side_files) or is_sharded
+    if not is_folder:
+        if is_sharded:
             remedy = "Give the output a name without a file extension."
             raise RefusalError("shards are written to a folder", file=output, remedy=remedy)
         if sets[0].folder:
@@ -66,44 +62,46 @@ def lay_out(
                 file=output,
                 remedy="Write a folder, or open one of the pipeline's sub-folders as the model.",
             )
-        return [_file("", layers, _metadata(sets[0]))], {}, []
-
-    notes = []
+        return [_file("", layers, _metadata(sets[0]))], {}
 
     files: list[OutputFile] = []
     sides: dict[str, Path | bytes] = dict(side_files)
     for weights, own in _by_set(layers, sets):
+        if output:
+            _check_scales_are_read(output, weights, cast, checkpoint)
         folder = f"{weights.folder}/" if weights.folder else ""
-        metadata = {**_metadata(weights), "format": "pt"}
-        if _has_unread_scales(weights, cast):
-            notes.append(
-                f"No quantization_config describes the scales in {weights.folder or 'the folder'}, "
-                "so from_pretrained would ignore them. For that, choose a wide dtype."
-            )
         original = side_files.get(folder + CONFIG)
         if weights.config is None:
             sides.pop(folder + CONFIG, None)
         elif original is None or read_json_object(original) != weights.config:
             sides[folder + CONFIG] = json_bytes(weights.config)
-        if recipe.sharding:
-            files += _parallel_shards(folder, _mosaics(own), metadata, recipe.sharding)
-            continue
-        groups = _by_size(own, recipe.max_shard_size or weights.largest_shard)
-        stem = folder + ("model" if weights.stem in (None, "pytorch_model") else str(weights.stem))
-        if len(groups) == 1:
-            files.append(_file(f"{stem}.safetensors", own, metadata))
-            continue
-        shards = [
-            _file(f"{stem}-{number:05}-of-{len(groups):05}.safetensors", group, metadata)
-            for number, group in enumerate(groups, 1)
-        ]
-        files += shards
-        index = {
-            "metadata": {"total_size": sum(shard.size - len(shard.header) for shard in shards)},
-            "weight_map": {k: s.name.removeprefix(folder) for s in shards for k in s.tensors},
-        }
-        sides[f"{stem}.safetensors.index.json"] = json_bytes(index)
-    return files, sides, notes
+        own_files, index = _library_files(recipe, folder, weights, own)
+        files += own_files
+        sides |= index
+    return files, sides
+
+
+def _library_files(
+    recipe: Recipe, folder: str, weights: WeightSet, layers: Sequence[Layer]
+) -> tuple[list[OutputFile], dict[str, bytes]]:
+    """One model's weight files under the names that its library looks for, and any index."""
+    metadata = {**_metadata(weights), "format": "pt"}
+    if recipe.sharding:
+        shards = cut_shards(layers, recipe.sharding)
+        return [_file(folder + s.name, s.layers, metadata | s.metadata) for s in shards], {}
+    groups = _by_size(layers, recipe.max_shard_size or weights.largest_shard)
+    stem = folder + ("model" if weights.stem in (None, "pytorch_model") else str(weights.stem))
+    if len(groups) == 1:
+        return [_file(f"{stem}.safetensors", layers, metadata)], {}
+    files = [
+        _file(f"{stem}-{number:05}-of-{len(groups):05}.safetensors", group, metadata)
+        for number, group in enumerate(groups, 1)
+    ]
+    index = {
+        "metadata": {"total_size": sum(file.size - len(file.header) for file in files)},
+        "weight_map": {k: file.name.removeprefix(folder) for file in files for k in file.tensors},
+    }
+    return files, {f"{stem}.safetensors.index.json": json_bytes(index)}
 
 
 def _check_encodings(recipe: Recipe, cast: Cast, weights: WeightSet) -> None:
@@ -126,9 +124,19 @@ def _check_encodings(recipe: Recipe, cast: Cast, weights: WeightSet) -> None:
         raise RefusalError(problem, file=output, remedy=remedy)
 
 
-def _has_unread_scales(weights: WeightSet, cast: Cast) -> bool:
-    is_scaled = any(key.startswith(weights.prefix) for key in cast.encodings)
-    return is_scaled and "quantization_config" not in (weights.config or {})
+def _check_scales_are_read(
+    output: Path, weights: WeightSet, cast: Cast, source: Checkpoint
+) -> None:
+    """A folder that came without a word on its scales has a loader of its own, as LightX2V's."""
+    is_as_it_came = (weights.stem, weights.config) in [(s.stem, s.config) for s in source.sets]
+    if is_as_it_came or QUANTISATION_CONFIG in (weights.config or {}):
+        return
+    if any(key.startswith(weights.prefix) for key in cast.encodings):
+        raise RefusalError(
+            "from_pretrained would load this folder without its weights' scales",
+            file=output,
+            remedy="Choose a wide dtype such as bf16, or end the output's name in .safetensors.",
+        )
 
 
 def _metadata(weights: WeightSet) -> Mapping[str, str]:
@@ -148,16 +156,6 @@ def _layers(cast: Cast, checkpoint: Checkpoint) -> list[Layer]:
     if uses > 1:
         raise RefusalError(f"{key} would be both a tensor and another's scale or marker")
     return layers
-
-
-def _mosaics(layers: Sequence[Layer]) -> dict[str, Mosaic]:
-    mosaics = {k: each for layer in layers for k, each in layer.items() if isinstance(each, Mosaic)}
-    if len(mosaics) < sum(map(len, layers)):
-        raise RefusalError(
-            "quantised weights cannot be cut into tensor-parallel shards",
-            remedy="Choose a dtype without scales, such as bf16 or fp8.",
-        )
-    return mosaics
 
 
 def _file(name: str, layers: Sequence[Layer], metadata: Mapping[str, str]) -> OutputFile:
@@ -211,39 +209,3 @@ def _by_size(layers: Sequence[Layer], limit: int | None) -> list[list[Layer]]:
         problem = f"that size gives {len(groups):,} shards, over the limit of {MAX_SHARDS:,}"
         raise RefusalError(problem, remedy="Choose larger shards, such as 5GB.")
     return groups
-
-
-def _parallel_shards(
-    folder: str, tensors: Mapping[str, Mosaic], metadata: Mapping[str, str], sharding: Sharding
-) -> list[OutputFile]:
-    count = sharding.count
-    if not 1 <= count <= MAX_SHARDS:
-        raise RefusalError(f"the number of shards must be from 1 to {MAX_SHARDS:,}, not {count:,}")
-    for pattern, _ in sharding.axes:
-        if not any(matches(key, pattern) for key in tensors):
-            raise RefusalError(f"no tensor matches the shard pattern {pattern!r}")
-    parts: list[dict[str, Mosaic]] = [{} for _ in range(count)]
-    corners: list[dict[str, Shape]] = [{} for _ in range(count)]
-    for key, mosaic in tensors.items():
-        rank = len(mosaic.shape)
-        chosen = [axis for pattern, axis in sharding.axes if matches(key, pattern)]
-        axis = chosen[-1] if chosen else 0 if rank >= 2 else None
-        if axis is not None and not -rank <= axis < rank:
-            raise RefusalError(f"{key} is {list(mosaic.shape)}, so it has no axis {axis} to cut")
-        if axis is None or not mosaic.size:
-            parts[0][key], corners[0][key] = mosaic, (0,) * rank
-            continue
-        axis %= rank
-        whole = range(mosaic.shape[axis])
-        step = -(-len(whole) // count)  # as torch.chunk and DTensor cut it
-        for shard, start in enumerate(whole[::step]):
-            parts[shard][key] = mosaic.slice(axis, whole[start : start + step])
-            corners[shard][key] = tuple(start if each == axis else 0 for each in range(rank))
-    return [
-        _file(
-            folder + shard_name(shard),
-            [{key: mosaic} for key, mosaic in own.items()],
-            {**metadata, **shard_metadata(corners[shard], count)},
-        )
-        for shard, own in enumerate(parts)
-    ]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from math import isfinite
 
 from ..adapters import COMPONENT_TITLES
 from ..adapters.update import Operation
@@ -127,8 +126,6 @@ def role_strengths(entry: LoraEntry) -> dict[str, float]:
             file=entry.path,
             remedy=f"Use one of {', '.join(COMPONENT_TITLES)}.",
         )
-    for strength in (entry.strength, *given.values()):
-        if not isfinite(strength):
-            raise RefusalError(f"a strength of {strength} is not a usable number", file=entry.path)
+    entry.check_strengths()
     text = dict.fromkeys(TEXT_ENCODERS, given.get("text", entry.strength))
     return dict.fromkeys(COMPONENT_TITLES, entry.strength) | text | dict(given)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
-from math import isfinite
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -21,7 +20,8 @@ from .casting import DTYPES, FLOAT_TYPES, cast
 from .components import component_dtypes, edit_components, taken_keys
 from .descriptions import redescribed
 from .embedded import with_recipe
-from .gguf_output import for_gguf, lay_out_gguf, with_gguf_types, writes_gguf
+from .gguf_output import check_gguf, lay_out_gguf, with_gguf_types, writes_gguf
+from .loaders import for_loader
 from .mapping import map_tensors
 from .match import Match, match_adapter
 from .merging import Merged, merge_patches
@@ -87,7 +87,10 @@ def make_plan(recipe: Recipe, model: Model, matches: Sequence[Match]) -> Plan:
     like = open_checkpoint(recipe.aoa.like) if recipe.aoa and recipe.aoa.like else None
     checkpoint = attached.model.checkpoint
     is_gguf = writes_gguf(recipe, checkpoint)
-    mapped = map_tensors(attached.model, for_gguf(recipe, model) if is_gguf else recipe, like)
+    if is_gguf:
+        check_gguf(recipe, model)
+    loadable, layout_notes = for_loader(recipe, model, is_gguf)
+    mapped = map_tensors(attached.model, loadable, like)
     if not mapped.tensors:
         raise RefusalError("the model holds no tensors", file=checkpoint.path)
     if patches or recipe.dtype != "keep" or recipe.components.dtypes:
@@ -100,15 +103,14 @@ def make_plan(recipe: Recipe, model: Model, matches: Sequence[Match]) -> Plan:
     opened += [*donors.items(), *((path, each.checkpoint) for path, each in merged.others.items())]
     opened += [(entry.path, match.adapter.checkpoint) for entry, match in stack]
     sets = [redescribed(weights, recipe, typed, dtypes) for weights in mapped.sets]
-    sets = with_recipe(
-        sets, recipe, {path: each for path, each in opened if path and each}, is_gguf
-    )
+    sets = with_recipe(sets, recipe, {path: each for path, each in opened if path and each})
     if is_gguf:
         typed = with_gguf_types(typed, recipe, checkpoint)
         file, notes = lay_out_gguf(recipe, typed, sets[0], checkpoint)
         files, side_files = [file], {}
     else:
-        files, side_files, notes = lay_out(recipe, typed, sets, mapped.side_files, checkpoint)
+        files, side_files = lay_out(recipe, typed, sets, mapped.side_files, checkpoint)
+        notes = []
 
     paths = [path for _, each in opened if each for path in each.paths]
     paths += [entry.path for entry in recipe.loras]
@@ -129,6 +131,7 @@ def make_plan(recipe: Recipe, model: Model, matches: Sequence[Match]) -> Plan:
             *merged.notes,
             *warnings,
             *attached.notes,
+            *layout_notes,
             *mapped.notes,
             *unwritten,
             *typed.notes,
@@ -171,11 +174,7 @@ def check_options(recipe: Recipe) -> None:
     if recipe.layout is not None:
         _check_choice("layout", recipe.layout, LAYOUTS)
     for entry in recipe.loras:
-        for strength in (entry.strength, *entry.component_strengths.values()):
-            if not isfinite(strength):
-                raise RefusalError(
-                    f"the strength must be a number, not {strength}", file=entry.path
-                )
+        entry.check_strengths()
 
 
 def _check_choice(option: str, value: str, choices: Collection[str]) -> None:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from math import isfinite
 from pathlib import Path
 
+from ..errors import RefusalError
 from .block_weights import NO_WEIGHTS, BlockWeights
 from .model_edits import Components, Merge
 
@@ -28,6 +30,11 @@ class LoraEntry:
     skip_unmatched: bool = False
     component_strengths: Mapping[str, float] = field(default_factory=dict)
     block_weights: BlockWeights = NO_WEIGHTS
+
+    def check_strengths(self) -> None:
+        for strength in (self.strength, *self.component_strengths.values()):
+            if not isfinite(strength):
+                raise RefusalError(f"the strength must be a number, not {strength}", file=self.path)
 
 
 @dataclass(frozen=True, slots=True)

@@ -91,7 +91,7 @@ def open_job(path: Path, library: Iterable[Path] = ()) -> Reopened[Job]:
             checkpoint = open_checkpoint(path)
             if (document := embedded_document(checkpoint)) is None:
                 raise RefusalError(
-                    "it holds no recipe", remedy="Only safetensors that Tensorweld wrote have one."
+                    "it holds no recipe", remedy="Only files that Tensorweld wrote have one."
                 )
             whole = _whole_output(checkpoint, path)
             home, own = whole.parent, {realpath(path), realpath(whole)}

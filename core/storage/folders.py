@@ -8,17 +8,22 @@ from pathlib import Path
 
 from ..errors import RefusalError, refusing_os_errors
 from .checkpoint import ADAPTER_CONFIG, ADAPTER_STEM, CONFIG
-from .json_files import read_json_object
+from .json_files import read_config, read_json_object
 from .safetensors_format import SUFFIXES, read_start
 
 INDEX = re.compile(r"\.index(\.\w+)?\.json$", re.IGNORECASE)
 SHARD = re.compile(r"-\d{5}-of-\d{5,6}(?=\.)")
+LOOSE_SHARD = re.compile(r"[-_]\d+-of-\d+(?=\.)")
+"""Some publishers pad no zeros, and some people number whole models so."""
 RANK = re.compile(r"shard-\d{5}-")
 PIPELINE = "model_index.json"
 PICKLE_SUFFIXES = (".bin", ".ckpt", ".pt", ".pth")
-LIBRARY_STEMS = ("model", "diffusion_pytorch_model", "pytorch_model", ADAPTER_STEM)
+DIFFUSERS_STEM = "diffusion_pytorch_model"
+LIBRARY_STEMS = ("model", DIFFUSERS_STEM, "pytorch_model", ADAPTER_STEM)
+NAMED_WEIGHTS = "transformers_weights"
 MAX_SIDE_FILES = 2_000
 
+_WEIGHT_SUFFIXES = (*SUFFIXES, *PICKLE_SUFFIXES)
 _SIDE_FILE = re.compile(
     r"""
     ((generation|tokenizer|(pre|video_pre)?processor|scheduler|sentence_bert|hf_quant)_)?
@@ -31,12 +36,12 @@ _SIDE_FILE = re.compile(
     """,
     re.VERBOSE,
 )
-_SUB_FOLDER = re.compile(r"additional_chat_templates|\d+_Pooling")
+_SUB_FOLDER = re.compile(r"additional_chat_templates|\d+_(Pooling|Dense|LayerNorm)")
+"""The numbered ones are sentence-transformers' last layers, which may have weights too."""
 
 
 def is_weights(name: str) -> bool:
-    endings = (*SUFFIXES, *PICKLE_SUFFIXES, ".gguf")
-    return name.lower().endswith(endings) or bool(INDEX.search(name))
+    return name.lower().endswith((*_WEIGHT_SUFFIXES, ".gguf")) or bool(INDEX.search(name))
 
 
 def children(folder: Path) -> list[Path]:
@@ -46,22 +51,37 @@ def children(folder: Path) -> list[Path]:
 
 def find_weights(folder: Path) -> Path | None:
     """The file or shard index that the folder's own library would load."""
+    if named := (read_config(folder) or {}).get(NAMED_WEIGHTS):
+        return _beside(folder / CONFIG, named)
     names = [path.name for path in children(folder) if not SHARD.search(path.name)]
-    for suffixes in (SUFFIXES, PICKLE_SUFFIXES):
-        found = [name for name in names if INDEX.sub("", name).lower().endswith(suffixes)]
-        usual = [name for name in found if name.split(".")[0] in LIBRARY_STEMS]
-        # A variant such as model.fp16.safetensors serves only when it is all there is.
-        plain = [name for name in usual if name.replace(".index.json", "").count(".") == 1]
-        choices = plain or usual or found
-        if len(choices) > 1:
-            raise RefusalError(
-                f"the folder holds several models: {', '.join(choices[:5])}",
-                file=folder,
-                remedy="Choose one of the files.",
-            )
-        if choices:
-            return folder / choices[0]
-    return None
+    names = [name for name in names if INDEX.sub("", name).lower().endswith(_WEIGHT_SUFFIXES)]
+    if not names:
+        return None
+    best = min(map(_precedence, names))
+    choices = [name for name in names if _precedence(name) == best]
+    if len(choices) == 2 and choices[1] == f"{choices[0]}.index.json":
+        # Where a model was saved twice, diffusers takes the shards and transformers the one file.
+        return folder / choices[choices[0].startswith(DIFFUSERS_STEM)]
+    if len(choices) > 1:
+        raise RefusalError(
+            f"the folder holds several models: {', '.join(choices[:5])}",
+            file=folder,
+            remedy="Choose one of the files.",
+        )
+    return folder / choices[0]
+
+
+def _precedence(name: str) -> tuple[bool, bool, bool]:
+    """A library's own name first, then one that is no variant such as .fp16, then safetensors."""
+    is_usual = name.split(".")[0] in LIBRARY_STEMS
+    is_variant = is_usual and name.removesuffix(".index.json").count(".") > 1
+    return not is_usual, is_variant, not INDEX.sub("", name).lower().endswith(SUFFIXES)
+
+
+def _beside(listing: Path, name: object) -> Path:
+    if not isinstance(name, str) or not re.fullmatch(r"[^/\\:\0]+", name) or name == "..":
+        raise RefusalError(f"it names {name!r}, which is not a file beside it", file=listing)
+    return listing.parent / name
 
 
 def read_index(index: Path) -> dict[str, Path]:
@@ -71,13 +91,8 @@ def read_index(index: Path) -> dict[str, Path]:
         raise RefusalError("this is not a shard index: it has no weight_map", file=index)
     shards: dict[str, Path] = {}
     for name in weight_map.values():
-        if isinstance(name, str) and name in shards:
-            continue
-        if not isinstance(name, str) or not re.fullmatch(r"[^/\\:\0]+", name) or name == "..":
-            raise RefusalError(
-                f"the index names {name!r}, which is not a file beside it", file=index
-            )
-        shards[name] = index.parent / name
+        if not isinstance(name, str) or name not in shards:
+            shards[name] = _beside(index, name)
     return {key: shards[name] for key, name in weight_map.items()}
 
 
@@ -95,7 +110,9 @@ def side_files(folder: Path, weights: Iterable[Path]) -> dict[str, Path]:
         paths = [path for path in children(place) if path.is_file()]
         has_code = bool(listed) or any(map(_names_code, paths))
         for path in paths:
-            if not (_SIDE_FILE.fullmatch(path.name) or (has_code and path.suffix == ".py")):
+            is_code = has_code and path.suffix == ".py"
+            is_layer = place != folder and place.name not in listed and is_weights(path.name)
+            if not (_SIDE_FILE.fullmatch(path.name) or is_code or is_layer):
                 continue
             if homes.isdisjoint(path.resolve().parents):
                 raise RefusalError(

@@ -29,7 +29,7 @@ def open_checkpoint(location: str | PathLike[str]) -> Checkpoint:
 
 
 def _open(path: Path) -> Checkpoint:
-    if path.name in (CONFIG, folders.PIPELINE, ADAPTER_CONFIG) or (SHARD_NAME.fullmatch(path.name)):
+    if path.name in (CONFIG, folders.PIPELINE, ADAPTER_CONFIG) or SHARD_NAME.fullmatch(path.name):
         path = InputFile.at(path).path.parent
     if not path.is_dir():
         if read_start(path).startswith(MAGIC):
@@ -43,7 +43,7 @@ def _open(path: Path) -> Checkpoint:
     elif shards := [each for each in folders.children(path) if SHARD_NAME.fullmatch(each.name)]:
         folder, checkpoint = path, _folded(open_shards(path, shards))
     elif weights := folders.find_weights(path):
-        folder, checkpoint = path, replace(_open_weights(weights), path=path)
+        folder, checkpoint = path, replace(_open_weights(weights, is_chosen=True), path=path)
     else:
         raise RefusalError("the folder holds no model weights or shard index", file=path)
     if not folders.is_model_folder(folder):
@@ -65,11 +65,13 @@ def read_file(path: Path) -> Contents:
 
 def _index_of(path: Path) -> Path | None:
     """The index that lists this shard. Fusing one shard alone would leave a broken model."""
-    if not folders.SHARD.search(path.name) or not path.is_file():
+    if not folders.LOOSE_SHARD.search(path.name) or not path.is_file():
         return None
     for index in folders.children(path.parent):
         if folders.INDEX.search(index.name) and path in folders.read_index(index).values():
             return index
+    if not folders.SHARD.search(path.name):
+        return None
     raise RefusalError(
         "this is one shard of a larger model, and no index beside it lists it",
         file=path,
@@ -84,14 +86,18 @@ def _folded(checkpoint: Checkpoint) -> Checkpoint:
     return replace(checkpoint, tensors=tensors)
 
 
-def _open_weights(path: Path) -> Checkpoint:
-    return _folded(_open_stored(path))
+def _open_weights(path: Path, *, is_chosen: bool = False) -> Checkpoint:
+    """A file that `is_chosen` from a folder has that folder's config, whatever its name."""
+    return _folded(_open_stored(path, is_chosen))
 
 
-def _open_stored(path: Path) -> Checkpoint:
-    stem = path.name.split(".")[0]
-    in_library = stem in folders.LIBRARY_STEMS
-    weights = WeightSet(stem=stem, config=read_config(path.parent)) if in_library else WeightSet()
+def _open_stored(path: Path, is_chosen: bool) -> Checkpoint:
+    if (stem := path.name.split(".")[0]) in folders.LIBRARY_STEMS:
+        weights = WeightSet(stem=stem, config=read_config(path.parent))
+    elif is_chosen and (path.parent / CONFIG).is_file():
+        weights = WeightSet(stem="model", config=read_config(path.parent))
+    else:
+        weights = WeightSet()
     if not folders.INDEX.search(path.name):
         file, tensors, metadata = read_file(path)
         return Checkpoint(path, tensors, (replace(weights, metadata=metadata),), (file,))
@@ -123,7 +129,7 @@ def _open_pipeline(folder: Path) -> Checkpoint:
     files: list[InputFile] = []
     for child in folders.children(folder):
         if child.name in listed and child.is_dir() and (weights := folders.find_weights(child)):
-            part = _open_weights(weights)
+            part = _open_weights(weights, is_chosen=True)
             sets.append(replace(part.sets[0], folder=child.name))
             tensors |= {sets[-1].prefix + key: tensor for key, tensor in part.tensors.items()}
             files += part.files

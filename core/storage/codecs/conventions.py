@@ -32,6 +32,7 @@ from .scaled import (
 )
 
 COMFY_QUANT = "comfy_quant"
+QUANTISATION_CONFIG = "quantization_config"
 _COMPANIONS = (
     COMFY_QUANT,
     "scale_input",
@@ -54,7 +55,7 @@ def fold_scales(
     tensors: Mapping[str, Stored], metadata: Mapping[str, str], config: Mapping[str, Any] | None
 ) -> Mapping[str, Stored]:
     """The tensors with each quantised weight as one, in its place and under its usual name."""
-    settings = (config or {}).get("quantization_config")
+    settings = (config or {}).get(QUANTISATION_CONFIG)
     settings = settings if isinstance(settings, dict) else {}
     foreign.check_config(settings)
     # No scale, marker or sign of quantisation has these endings, and nearly every other key has.

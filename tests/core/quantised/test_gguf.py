@@ -22,6 +22,7 @@ from tests.support.measures import kept_and_noise
 
 KEY, OTHER = "blocks.0.proj.weight", "blocks.1.proj.weight"
 SHAPES = {KEY: (1100, 1024), "blocks.0.norm.weight": (7,), OTHER: (9, 256)}
+OWN_FIELDS = ("tensorweld.", "GGUF.kv_count")
 LLAMA = {
     "num_hidden_layers": 1,
     "hidden_size": 256,
@@ -62,7 +63,11 @@ def quantised(folder, weights, label):
 
 
 def header_of(path):
-    return path.read_bytes()[: gguf.GGUFReader(path).data_offset]
+    """Every field's and tensor entry's bytes, in order, but for the record of our own jobs."""
+    reader = gguf.GGUFReader(path)
+    fields = [f for name, f in reader.fields.items() if not name.startswith(OWN_FIELDS)]
+    fields += [tensor.field for tensor in reader.tensors]
+    return [b"".join(part.tobytes() for part in field.parts) for field in fields]
 
 
 def test_every_type_reads_as_the_gguf_package_decodes_it(tmp_path):
@@ -75,7 +80,7 @@ def test_every_type_reads_as_the_gguf_package_decodes_it(tmp_path):
     expected = {name: values_of(tensor) for name, tensor in read_gguf(model).items()}
     torch.testing.assert_close(load_file(tmp_path / "out.safetensors"), expected, rtol=0, atol=0)
     assert inspect(model).tensors["IQ4_XS"].dtype == "iq4_xs"
-    convert(model, tmp_path / "copy.gguf")
+    convert(model, tmp_path / "copy.gguf", metadata={"tensorweld.recipe": None})
     assert (tmp_path / "copy.gguf").read_bytes() == model.read_bytes()
 
 
@@ -237,3 +242,30 @@ def test_jobs_that_no_loader_could_use_are_refused(tmp_path):
         with pytest.raises(RefusalError, match=message):
             convert(source, tmp_path / name, dtype=dtype)
         assert not (tmp_path / name).exists()
+
+
+def test_a_layer_that_llama_cpp_scales_is_refused(tmp_path):
+    tensors = {
+        "blk.0.ffn_up.weight": (torch.ones(4, 32), Type.Q8_0),
+        "blk.0.ffn_up.scale": (torch.tensor([0.01]), Type.F32),
+    }
+    with pytest.raises(RefusalError, match=r"blk\.0\.ffn_up\.scale"):
+        inspect(write_gguf(tmp_path / "model.gguf", "qwen3", tensors))
+
+
+def test_a_scalar_gets_the_axis_that_comfyui_gguf_needs(tmp_path):
+    weights = random_weights({KEY: (64, 64)}) | {"gain": torch.tensor(1.5).bfloat16()}
+    gain = read_gguf(quantised(tmp_path, weights, "q8_0"))["gain"]
+    assert gain.shape.tolist() == [1]
+    assert gain.data.tolist() == [1.5]
+
+
+def test_edits_reach_general_entries_and_spare_numbers(tmp_path):
+    save_file(random_weights({KEY: (64, 64)}), tmp_path / "wide.sft", {"general.type": "adapter"})
+    convert(tmp_path / "wide.sft", tmp_path / "a.gguf", metadata={"general.name": "Mine"})
+    fields = gguf.GGUFReader(tmp_path / "a.gguf").fields
+    assert fields["general.name"].contents() == "Mine"
+    assert "general.type" not in fields
+    model = write_llama(tmp_path / "llama.gguf", llama_weights(), LLAMA, Type.Q8_0)
+    with pytest.raises(RefusalError, match=r"llama\.block_count.*not text"):
+        convert(model, tmp_path / "b.gguf", metadata={"llama.block_count": "3"})

@@ -234,3 +234,25 @@ def test_bounding_the_update_chooses_the_scales_of_a_full_survey(
     monkeypatch.setattr(Exact, "bound", lambda *_: float("inf"))
     assert_same_tensors(run(model, stack, rounding="nearest"), bounded)
     assert not run.report.clipped
+
+
+def test_fp8_scaled_has_the_layout_in_which_comfyui_finds_the_scales(run):
+    native = random_weights(flux_shapes(1, 1, 128))
+    expected, split = run(native, dtype="fp8-scaled"), run(native, layout="diffusers")
+    assert_same_tensors(run(split, dtype="fp8-scaled"), expected)
+    asked = run(split, dtype="fp8-scaled", layout="diffusers")
+    assert "transformer_blocks.0.attn.to_k.weight_scale" in asked
+    assert any("ComfyUI cannot load" in note for note in run.report.notes)
+
+
+def test_scales_that_from_pretrained_would_ignore_are_refused(tmp_path):
+    model = CONVENTIONS["lightx2v"].quantise(uneven_weights(flux_shapes(1, 1, 128)))
+    save_file(model, tmp_path / "model.sft")
+    with pytest.raises(RefusalError, match="without its weights' scales"):
+        convert(tmp_path / "model.sft", tmp_path / "out", layout="diffusers")
+    folder = tmp_path / "as-published"
+    folder.mkdir()
+    save_file(model, folder / "diffusion_pytorch_model.safetensors")
+    (folder / "config.json").write_text('{"dim": 128}')
+    convert(folder, tmp_path / "out")
+    assert_same_tensors(load_file(tmp_path / "out/diffusion_pytorch_model.safetensors"), model)

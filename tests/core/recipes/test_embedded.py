@@ -145,15 +145,13 @@ def test_metadata_edits(tmp_path):
         convert(job.model, job.out, metadata={"_quantization_metadata": None}, force=True)
 
 
-def test_gguf_knows_its_loras_but_holds_no_recipe_that_could_go_stale(job, tmp_path):
-    out, recipe = tmp_path / "out.gguf", tmp_path / "r.toml"
-    fuse(job.model, [(job.lora, 0.5)], job.out)
-    options = ["--dtype", "q8_0", "--save-recipe", recipe]
-    assert run_cli("fuse", job.out, "-l", job.lora, "-o", out, *options) == 0
+def test_a_gguf_knows_its_loras_and_can_be_made_again(job, tmp_path):
+    first, second = tmp_path / "first.gguf", tmp_path / "second.gguf"
+    fuse(job.model, [(job.lora, 0.5)], first, dtype="q8_0")
+    fuse(first, [job.lora], second)
 
-    found = baked_in(open_checkpoint(out), open_checkpoint(job.lora))
+    found = baked_in(open_checkpoint(second), open_checkpoint(job.lora))
 
     assert [each.strength for each in found] == [0.5, 1]
-    assert contents(run(recipe, tmp_path / "again.gguf").output) == contents(out)
-    with pytest.raises(RefusalError, match="no recipe"):
-        run(out)
+    for path in (first, second):
+        assert contents(run(path).output) == contents(path)

@@ -140,3 +140,70 @@ def test_nested_configs_take_the_new_dtype(llama, tmp_path):
     convert(llama[0], tmp_path / "out", dtype="float16")
     written = json.loads((tmp_path / "out/config.json").read_text())
     assert written["dtype"] == written["text_config"]["dtype"] == "float16"
+
+
+def other_values(tensors):
+    return {key: tensor + 1 for key, tensor in tensors.items()}
+
+
+def save_single_file(base, tensors):
+    save_file(other_values(tensors), base / "model.safetensors", {"format": "pt"})
+
+
+def save_under_a_name_of_its_own(base, tensors):
+    save_file(other_values(tensors), base / "consolidated.safetensors", {"format": "pt"})
+    config = json.loads((base / "config.json").read_text())
+    config["transformers_weights"] = "consolidated.safetensors"
+    (base / "config.json").write_text(json.dumps(config))
+
+
+def save_pickle_beside_a_variant(base, tensors):
+    for path in base.glob("model*"):
+        path.unlink()
+    torch.save(other_values(tensors), base / "pytorch_model.bin")
+    save_file(tensors, base / "model.fp16.safetensors", {"format": "pt"})
+
+
+@pytest.mark.parametrize(
+    "save", [save_single_file, save_under_a_name_of_its_own, save_pickle_beside_a_variant]
+)
+def test_of_several_files_the_one_that_transformers_loads_is_read(llama, tmp_path, save):
+    base, tensors = llama
+    save(base, tensors)
+    convert(base, tmp_path / "out")
+    assert_same_tensors(loaded(base), other_values(tensors))
+    assert_same_tensors(loaded(tmp_path / "out"), other_values(tensors))
+
+
+def test_diffusers_shards_go_before_a_single_file(tmp_path):
+    from diffusers import UNet2DModel
+
+    base = tmp_path / "base"
+    blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"]}
+    unet = UNet2DModel(8, block_out_channels=[32], layers_per_block=1, **blocks)
+    unet.save_pretrained(base, max_shard_size="200KB")
+    save_file(other_values(unet.state_dict()), base / "diffusion_pytorch_model.safetensors")
+    convert(base, tmp_path / "out.safetensors")
+    theirs = UNet2DModel.from_pretrained(base).state_dict()
+    assert_same_tensors(load_file(tmp_path / "out.safetensors"), theirs)
+
+
+def test_a_shard_numbered_without_zeros_opens_the_whole_model(llama, tmp_path):
+    base, tensors = llama
+    (base / INDEX).write_text((base / INDEX).read_text().replace("-0000", "-"))
+    for path in base.glob("model-*"):
+        path.rename(base / path.name.replace("-0000", "-"))
+    first = next(base.glob("model-1-of-*"))
+    assert inspect(first).tensors.keys() == tensors.keys()
+    held = load_file(first).keys()
+    assert inspect(first.rename(tmp_path / first.name)).tensors.keys() == held
+
+
+def test_a_sentence_transformers_last_layer_goes_along(llama, tmp_path):
+    dense = llama[0] / "2_Dense"
+    dense.mkdir()
+    (dense / "config.json").write_text("{}")
+    save_file({"linear.weight": torch.ones(4, 32)}, dense / "model.safetensors")
+    convert(llama[0], tmp_path / "out")
+    for path in dense.iterdir():
+        assert (tmp_path / "out/2_Dense" / path.name).read_bytes() == path.read_bytes()

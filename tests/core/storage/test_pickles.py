@@ -1,13 +1,15 @@
 import collections
 import random
 import zipfile
+from argparse import Namespace
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from tensorweld.core import RefusalError, convert, fuse
+from tensorweld.core import RefusalError, convert, fuse, inspect
 from tensorweld.core.storage import MemoryTensor, open_checkpoint
 from tests.support.measures import assert_same_tensors
 
@@ -141,3 +143,13 @@ def test_nested_names_that_collide_are_refused(tmp_path):
     torch.save({"a.b": torch.ones(2), "a": {"b": torch.zeros(2)}}, tmp_path / "m.pt")
     with pytest.raises(RefusalError, match=r"two tensors the name a\.b"):
         open_checkpoint(tmp_path / "m.pt")
+
+
+def test_threads_can_open_pickles_at_once(tmp_path):
+    path = tmp_path / "model.ckpt"
+    torch.save(
+        {"state_dict": {"w": torch.ones(3)}, "args": [Namespace() for _ in range(300)]}, path
+    )
+    with ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(inspect, [path] * 40))
+    assert {tuple(each.tensors) for each in found} == {("w",)}
