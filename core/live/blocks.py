@@ -33,7 +33,7 @@ from .jobs import (
     output_layouts,
     wait_for_gpus,
 )
-from .memory import ALIGNMENT, allocate
+from .memory import ALIGNMENT, allocate, pinned_bytes
 
 Index = int | tuple[str, int]
 
@@ -187,7 +187,8 @@ class BlockStream:
 
     def _allocate(self, size: int, place: str | torch.device) -> torch.Tensor:
         name = HOST if str(place) == "cpu" else str(place)
-        return self._ledger.hold(name, allocate(size, place), size)
+        buffer = pinned_bytes(size) if place == PINNED else allocate(size, place)
+        return self._ledger.hold(name, buffer, size)
 
     def _views(self, index: Index, buffer: torch.Tensor) -> StateDict:
         block, views = self._blocks[index], {}

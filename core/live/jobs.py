@@ -60,11 +60,13 @@ def fits(tensor: torch.Tensor, layout: tuple[tuple[int, ...], torch.dtype]) -> b
     return (tuple(tensor.shape), tensor.dtype) == layout
 
 
-def fill(plan: Plan, targets: Mapping[str, torch.Tensor], options: LiveOptions) -> None:
+def fill(
+    plan: Plan, targets: Mapping[str, torch.Tensor], options: LiveOptions, *, roomy: bool = False
+) -> None:
     total = sum(target.nbytes for target in targets.values())
     monitor = Monitor(total, options.get("progress"), options.get("cancel"))
     wait_for_gpus()
-    with closing(TensorFiller(plan, monitor.ledger)) as filler:
+    with closing(TensorFiller(plan, monitor.ledger, roomy=roomy)) as filler:
         filler.fill(targets, monitor)
 
 

@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import copy
+import weakref
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
-from typing import TypeVar
+from math import prod
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
 
 from ..engine.ledger import HOST, PINNED
 from ..errors import RefusalError
+from ..storage.direct import PAGE
 
 Holder = torch.Tensor | Mapping[str, torch.Tensor] | torch.nn.Module
 _Holder = TypeVar("_Holder", bound=Holder)
 ALIGNMENT = 256
+_HUGE_PAGES_FROM = 1 << 22
 
 
 def memory_use(holder: Holder) -> dict[str, int]:
@@ -62,10 +67,34 @@ def allocate(size: int, place: str | torch.device) -> torch.Tensor:
     return torch.empty(size, dtype=torch.uint8, device=device, pin_memory=pinned)
 
 
+def new_tensor(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    size = prod(shape) * dtype.itemsize
+    if device.type != "cpu" or size < _HUGE_PAGES_FROM:
+        return torch.empty(shape, dtype=dtype, device=device)
+    # numpy asks for huge pages, whose first touch is several times cheaper.
+    return torch.from_numpy(np.empty(size, np.uint8)).view(dtype).view(shape)
+
+
+def pinned_bytes(size: int) -> torch.Tensor:
+    """For blocking copies only. torch's own are rounded up to a power of two, and never freed."""
+    memory = np.empty(size + 2 * PAGE, np.uint8)
+    address = memory.ctypes.data + -memory.ctypes.data % PAGE
+    # All cores touch the pages, which the driver would do on one.
+    tensor = torch.from_numpy(memory)[address - memory.ctypes.data :][:size].zero_()
+    runtime: Any = torch.cuda.cudart()
+    torch.cuda.check_error(runtime.cudaHostRegister(address, max(1, size), 0))
+    weakref.finalize(memory, runtime.cudaHostUnregister, address).atexit = False
+    return tensor
+
+
 def extent(tensor: torch.Tensor) -> tuple[str, int, int]:
     """The device and the addresses within which a tensor lies."""
-    reach = sum(
-        (length - 1) * step for length, step in zip(tensor.shape, tensor.stride(), strict=True)
+    reach = (
+        tensor.numel() - 1
+        if tensor.is_contiguous()
+        else sum(
+            (length - 1) * step for length, step in zip(tensor.shape, tensor.stride(), strict=True)
+        )
     )
     size = (reach + 1) * tensor.itemsize if tensor.numel() else 0
     return str(tensor.device), tensor.data_ptr(), tensor.data_ptr() + size

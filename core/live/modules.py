@@ -17,14 +17,15 @@ from ..engine.values import load_adapter_tensor
 from ..errors import RefusalError
 from ..families import Model, open_model
 from ..plan.match import match_adapter
+from ..plan.patches import role_strengths
 from ..plan.plan import Plan
-from ..plan.planner import LoraSource, make_plan, plan_recipe
+from ..plan.planner import LoraSource, make_plan
 from ..plan.recipe import LoraEntry, Recipe
 from ..storage import AssembledTensor, Checkpoint, MemoryTensor, Stored
 from ..storage.tensors import quantised_within
 from .jobs import LiveOptions, StateDict, fill, fits, open_job, output_layouts
-from .memory import overlapping
-from .state_dicts import new_tensor
+from .memory import new_tensor, overlapping
+from .originals import Originals
 
 
 def fuse_module(
@@ -32,13 +33,15 @@ def fuse_module(
     loras: Iterable[LoraSource],
     *,
     checkpoint: str | PathLike[str] | None = None,
+    keep_on_device: bool = False,
     **options: Unpack[LiveOptions],
 ) -> FusedModule:
     """Fuse in place. If this raises, the module is as it was.
 
     The original weights are kept on the host, or read again from `checkpoint` where it has them.
+    `keep_on_device` keeps them beside the module instead, for the quickest changes of strength.
     """
-    return FusedModule(module, loras, checkpoint, options)
+    return FusedModule(module, loras, checkpoint, keep_on_device, options)
 
 
 class FusedModule:
@@ -49,20 +52,20 @@ class FusedModule:
         module: torch.nn.Module,
         loras: Iterable[LoraSource],
         checkpoint: str | PathLike[str] | None,
+        keep_on_device: bool,
         options: LiveOptions,
     ) -> None:
         self._module, self._options = module, options
         self._recipe, stack = open_job(loras, options)
         self._entries = tuple(entry for entry, _ in stack)
-        for _, adapter in stack:
-            _check_finite(adapter.checkpoint)
         state = module.state_dict(keep_vars=True)
         self._own: StateDict = {k: t for k, t in state.items() if isinstance(t, torch.Tensor)}
-        live = Checkpoint.from_state_dict(self._own)
+        live = Model.of(Checkpoint.from_state_dict(self._own))
+        self._matches = [match_adapter(live, adapter) for _, adapter in stack]
 
         # Everything that some strength could change, so that a strength of 0 can be raised later.
-        at_one = [(replace(e, strength=1, component_strengths={}), a) for e, a in stack]
-        widest = plan_recipe(self._recipe, Model.of(live), at_one)
+        at_one = tuple(replace(e, strength=1, component_strengths={}) for e in self._entries)
+        widest = make_plan(replace(self._recipe, loras=at_one), live, self._matches)
         self._keys = _rewritten(widest, self._own)
         _check_separate(module, self._keys)
         self._types = {key: self._own[key].dtype for key in self._keys & self._own.keys()}
@@ -74,13 +77,18 @@ class FusedModule:
             k: t for k, t in self._own.items() if k in self._keys and k not in self._untied
         }
         saved = open_model(Path(checkpoint).absolute()) if checkpoint else None
-        on_disk = _still_saved(live, overwritten, saved) if saved else {}
-        on_host = {key: _host_copy(t) for key, t in overwritten.items() if key not in on_disk}
-        original = Checkpoint.from_state_dict(self._own | on_host)
-        self._model = Model.of(replace(original, tensors={**original.tensors, **on_disk}))
-        self._matches = [match_adapter(self._model, adapter) for _, adapter in stack]
-        self._fused: Plan | None = None
+        self._on_disk = _still_saved(live, overwritten, saved) if saved else {}
+        self._untouched = dict(self._own)
+        unsaved = {key: t for key, t in overwritten.items() if key not in self._on_disk}
+        self._originals = Originals(unsaved, keep_on_device)
+        # Fusing checks the factors that it uses, and a GPU undoes its work sooner than this looks.
+        uses_all = all(all(role_strengths(entry).values()) for entry in self._entries)
+        if not (uses_all and self._originals.began_on_gpu):
+            for _, adapter in stack:
+                _check_finite(adapter.checkpoint)
+        self._is_fused = False
         self._apply(self._entries)
+        self._originals.leave_gpu()
 
     @property
     def strengths(self) -> tuple[float, ...]:
@@ -92,14 +100,19 @@ class FusedModule:
             raise RefusalError(
                 f"there are {len(self._entries)} LoRAs, but {len(strengths)} strengths"
             )
+        self._follow_module()
         pairs = zip(self._entries, strengths, strict=True)
         self._apply(tuple(replace(entry, strength=float(strength)) for entry, strength in pairs))
 
     def restore(self) -> None:
         """Put back the original weights, bit for bit. `set_strengths` fuses again."""
         self._follow_module()
-        self._write(make_plan(Recipe(), self._model, []), {})
-        self._fused = None
+        self._write(make_plan(Recipe(), self._original(), []), {})
+        self._is_fused = False
+
+    def wait(self) -> None:
+        """Wait until the original weights that are on their way to the host have left the GPU."""
+        self._originals.wait()
 
     def __enter__(self) -> FusedModule:
         return self
@@ -108,14 +121,21 @@ class FusedModule:
         self.restore()
 
     def _apply(self, entries: tuple[LoraEntry, ...]) -> None:
-        self._follow_module()
-        plan = make_plan(replace(self._recipe, loras=entries), self._model, self._matches)
+        plan = self._plan(entries)
         try:
             self._write(plan, self._options)
         except BaseException:
-            self._write(self._fused, {}) if self._fused else self.restore()
+            self._write(self._plan(self._entries), {}) if self._is_fused else self.restore()
             raise
-        self._fused, self._entries = plan, entries
+        self._is_fused, self._entries = True, entries
+
+    def _plan(self, entries: tuple[LoraEntry, ...]) -> Plan:
+        return make_plan(replace(self._recipe, loras=entries), self._original(), self._matches)
+
+    def _original(self) -> Model:
+        """Made for each use, so that it holds no copy on the GPU that has since left it."""
+        held = Checkpoint.from_state_dict(self._untouched | self._originals.tensors)
+        return Model.of(replace(held, tensors={**held.tensors, **self._on_disk}))
 
     def _follow_module(self) -> None:
         """Moving a module replaces its buffers, and offloading or reloading it its parameters."""
@@ -136,7 +156,7 @@ class FusedModule:
 
     def _write(self, plan: Plan, options: LiveOptions) -> None:
         layouts = output_layouts(plan)
-        current = self._module.state_dict(keep_vars=True)
+        current = self._module.state_dict(keep_vars=True) if self._swapped else {}
         targets, swapped = {}, {}
         for key in (key for key in layouts if key in self._keys):
             own = self._own.get(key)
@@ -152,7 +172,8 @@ class FusedModule:
             else:
                 beside = own if own is not None else self._own[f"{key.rpartition('.')[0]}.weight"]
                 targets[key] = swapped[key] = new_tensor(*layouts[key], beside.device)
-        fill(plan, targets, options)
+        # Cells stay the same wherever the originals are, so the same strengths give the same bits.
+        fill(plan, targets, options, roomy=self._originals.began_on_gpu)
         with torch.inference_mode():
             for key, target in targets.items():
                 if key not in swapped and target is not self._own[key]:
@@ -195,17 +216,13 @@ def _check_finite(adapter: Checkpoint) -> None:
                 load_adapter_tensor(lane, key, tensor)
 
 
-def _host_copy(tensor: torch.Tensor) -> torch.Tensor:
-    return new_tensor(tuple(tensor.shape), tensor.dtype, torch.device("cpu")).copy_(tensor.detach())
-
-
-def _still_saved(live: Checkpoint, tensors: StateDict, saved: Model) -> dict[str, Stored]:
+def _still_saved(model: Model, tensors: StateDict, saved: Model) -> dict[str, Stored]:
     """The checkpoint's counterparts that have the very bits of these tensors.
 
     The module may have been changed since it was loaded, and restoring must be exact.
     """
-    model = Model.of(live)
-    plain = (key for key in tensors if isinstance(live.tensors.get(key), MemoryTensor))
+    live = model.checkpoint.tensors
+    plain = (key for key in tensors if isinstance(live.get(key), MemoryTensor))
     found = {key: each for key in plain if (each := _counterpart(key, model, saved))}
     if not found:
         return {}

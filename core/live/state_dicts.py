@@ -5,17 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Unpack
 
-import numpy as np
 import torch
 
+from ..aoa import collector_paused
 from ..errors import RefusalError
 from ..families import Model
 from ..plan.planner import LoraSource, plan_recipe
 from ..storage import Checkpoint
 from .jobs import Layouts, LiveOptions, StateDict, fill, fits, open_job, output_layouts
-from .memory import overlapping
-
-_HUGE_PAGES_FROM = 1 << 22
+from .memory import new_tensor, overlapping
 
 
 def fuse_state_dict(
@@ -32,8 +30,9 @@ def fuse_state_dict(
     `out` is an earlier result, or any dict of tensors to write into; it is updated and returned.
     `device` names a GPU to compute the tensors that live on the host.
     """
-    recipe, stack = open_job(loras, options, dtype, device)
-    plan = plan_recipe(recipe, Model.of(Checkpoint.from_state_dict(state_dict)), stack)
+    with collector_paused():
+        recipe, stack = open_job(loras, options, dtype, device)
+        plan = plan_recipe(recipe, Model.of(Checkpoint.from_state_dict(state_dict)), stack)
     layouts = output_layouts(plan)
     reusable = _reusable(state_dict, out or {}, layouts)
     targets = {
@@ -48,20 +47,12 @@ def fuse_state_dict(
     return out
 
 
-def new_tensor(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    size = torch.Size(shape).numel() * dtype.itemsize
-    if device.type != "cpu" or size < _HUGE_PAGES_FROM:
-        return torch.empty(shape, dtype=dtype, device=device)
-    # numpy asks for huge pages, whose first touch is several times cheaper.
-    return torch.from_numpy(np.empty(size, np.uint8)).view(dtype).view(shape)
-
-
 def _home(key: str, state_dict: Mapping[str, torch.Tensor]) -> torch.device:
     """A tensor that the job adds goes beside its layer's weight."""
+    if key in state_dict:
+        return state_dict[key].device
     weight = f"{key.rpartition('.')[0]}.weight"
-    return state_dict[
-        next((k for k in (key, weight) if k in state_dict), next(iter(state_dict)))
-    ].device
+    return state_dict[weight if weight in state_dict else next(iter(state_dict))].device
 
 
 def _reusable(inputs: Mapping[str, torch.Tensor], out: StateDict, layouts: Layouts) -> StateDict:

@@ -25,11 +25,13 @@ def milliseconds(function):
 def kernel_times(dtype, rank=32):
     """Milliseconds for Flux's largest matrix: a copy, matmul then add, and each kind of pass."""
     weight = (torch.randn(21504, 3072, device="cuda") * 0.02).to(getattr(torch, dtype.torch_name))
-    up, down = (torch.randn(shape, device="cuda") * 0.01 for shape in ((21504, rank), (rank, 3072)))
-    result, factors = torch.empty_like(weight), triton_maths.split_factors(up, down)
+    shapes = (21504, rank), (rank, 3072)
+    left, right = ((torch.randn(shape, device="cuda") * 0.01).bfloat16() for shape in shapes)
+    result, factors = torch.empty_like(weight), triton_maths.operands(left, 0.8, right)
+    wide = triton_maths.operands(left.float(), 0.8, right.float())
     base, out = (Codes(tensor_codes(each, dtype), dtype) for each in (weight, result))
-    sums = torch.empty(4 * triton_maths.programs(factors, weight.numel()), device="cuda")
-    left, right = up.bfloat16(), down.bfloat16()
+    most = max(triton_maths.programs(each, weight.numel()) for each in (factors, wide))
+    sums = torch.empty(most, 4, device="cuda")
     times = {
         "copy": milliseconds(lambda: result.copy_(weight)),
         "matmul then add": milliseconds(
@@ -40,6 +42,9 @@ def kernel_times(dtype, rank=32):
         times[name] = milliseconds(
             lambda p=each: triton_maths.launch(base, factors, out, p, 0, sums, False)
         )
+    times["nearest from fp32 factors"] = milliseconds(
+        lambda: triton_maths.launch(base, wide, out, Pass(), 0, sums, False)
+    )
     return times
 
 

@@ -4,10 +4,12 @@ import argparse
 import subprocess
 import sys
 import time
+from collections import defaultdict
+from functools import partial
 
 import torch
 from peft import LoraConfig, get_peft_model
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from tensorweld.core import fuse_module, fuse_state_dict
@@ -34,9 +36,10 @@ print(max(seen) - before, report.memory.peak["host"])
 
 def settled(device, function):
     def run():
-        function()
+        result = function()
         if device != "cpu":
             torch.accelerator.synchronize()
+        return result
 
     return run
 
@@ -73,28 +76,37 @@ def flux_model(device):
 def bench_module(build, device, folder):
     with torch.device(device):
         model = build(device)
-    seconds = {"peft": [], "ours": [], "change": []}
+    seconds = defaultdict(list)
 
-    def timed(name, function):
+    def timed(name, function, *arguments, **options):
         start = time.perf_counter()
-        settled(device, function)()
+        result = settled(device, partial(function, *arguments, **options))()
         seconds[name].append(time.perf_counter() - start)
+        return result
 
-    handles = []
     for _ in range(3):
         config = LoraConfig(r=32, target_modules="all-linear", init_lora_weights=False)
         tuned = get_peft_model(model, config)
         tuned.save_pretrained(folder / "lora")
-        timed("peft", tuned.merge_and_unload)
+        timed("peft's merge", tuned.merge_and_unload)
         vars(model).pop("peft_config", None)
-        timed("ours", lambda: handles.append(fuse_module(model, [folder / "lora"])))
-        timed("change", lambda: handles[0].set_strengths([0.5]))
-        handles.pop().restore()
-    peer, ours, change = (sorted(each)[1] for each in seconds.values())
+        with timed("ours", fuse_module, model, [folder / "lora"]) as handle:
+            timed("then, for the originals to reach the host", handle.wait)
+            timed("a strength change", handle.set_strengths, [0.5])
+        # peft starts with its factors on the device, where the call above has to read them.
+        factors = load_file(folder / "lora" / "adapter_model.safetensors", device)
+        loaded = [(factors, config.lora_alpha / config.r)]
+        with timed("ours with the LoRA loaded", fuse_module, model, loaded) as handle:
+            handle.wait()
+        with fuse_module(model, loaded, keep_on_device=True) as handle:
+            timed("a change with keep_on_device", handle.set_strengths, [0.5])
+    medians = {name: sorted(each)[1] for name, each in seconds.items()}
     size = sum(parameter.nbytes for parameter in model.parameters())
     print(f"\nfuse_module, {type(model).__name__}, {size / 1e9:.1f} GB")
-    print(f"  peft's merge {peer:.3f} s; ours {ours:.3f} s; a strength change {change:.3f} s")
-    return check_target("faster than the peer", peer / ours, at_least=2)
+    print("\n".join(f"  {name} {median:.3f} s" for name, median in medians.items()))
+    return check_target(
+        "faster than the peer", medians["peft's merge"] / medians["ours"], at_least=2
+    )
 
 
 def bench_ledger(folder):

@@ -6,6 +6,7 @@ GRID and MODE are tuples of constants: see `grid_constants` and `Mode` in `trito
 # ruff: noqa: ANN001, ANN201, ANN202
 # pyright: reportMissingImports=false, reportAttributeAccessIssue=false, reportArgumentType=false
 # pyright: reportGeneralTypeIssues=false, reportOperatorIssue=false, reportIndexIssue=false
+# pyright: reportAssignmentType=false
 
 import triton
 import triton.language as tl

@@ -1,4 +1,5 @@
 import copy
+import gc
 import random
 import threading
 
@@ -9,6 +10,7 @@ from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from tensorweld.core import CancelledError, RefusalError, convert, fuse_module, fuse_state_dict
+from tensorweld.core.live import originals
 from tests.support.flux import exact_update, random_lora
 from tests.support.measures import assert_same_tensors, kept_and_noise
 
@@ -73,6 +75,16 @@ def test_a_flux_model_equals_pefts_merge_and_restores_from_the_other_layout(tmp_
     (tmp_path / "native.safetensors").unlink()
     with pytest.raises(RefusalError, match=r"native\.safetensors"):
         handle.set_strengths([1])  # so the originals really came from the file
+
+
+def test_originals_kept_on_the_device_restore_the_module(tmp_path, device):
+    model = llama()
+    trained(model, tmp_path)
+    original = snapshot(model.to(device))
+    with fuse_module(model, [tmp_path], keep_on_device=True) as handle:
+        handle.set_strengths([0.3])
+        assert_same_tensors(model.state_dict(), fuse_state_dict(original, [(tmp_path, 0.3)]))
+    assert_same_tensors(model.state_dict(), original)
 
 
 def test_a_hundred_strength_changes_do_not_drift(tmp_path, device):
@@ -143,6 +155,46 @@ def test_nan_is_refused_before_any_weight_changes():
     with pytest.raises(RefusalError, match="NaN"):
         fuse_module(model, [lora], progress=started.append)
     assert not started
+
+
+@pytest.mark.parametrize("strength", [0, 1])
+def test_nan_is_refused_at_any_strength_and_leaves_the_module_as_it_was(device, strength):
+    model = llama().to(device)
+    original = snapshot(model)
+    lora = random_lora({key: each.shape for key, each in original.items()}, where="layers.")
+    lora = {key.removeprefix("diffusion_model."): factor for key, factor in lora.items()}
+    lora["model.layers.1.mlp.up_proj.lora_B.weight"][-1] = torch.nan
+    with pytest.raises(RefusalError, match=r"up_proj\.lora_B\.weight holds NaN"):
+        fuse_module(model, [(lora, strength)])
+    assert_same_tensors(model.state_dict(), original)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("where", ["roomy", "tight", "kept"])
+def test_originals_leave_the_card_and_give_the_same_bits_from_the_host(where, monkeypatch):
+    model = torch.nn.ModuleDict({"blocks": torch.nn.Linear(4096, 4096)}).to("cuda", torch.bfloat16)
+    lora = random_lora({"blocks.weight": (4096, 4096)}, size=1e-5)  # so it is calibrated
+    original, size = snapshot(model), model["blocks"].weight.nbytes
+    if where == "tight":
+        monkeypatch.setattr(originals, "_free", lambda _: 2 * size - 1)
+    gc.collect()
+    before, seen = torch.cuda.memory_allocated(), []
+    handle = fuse_module(
+        model,
+        [lora],
+        keep_on_device=where == "kept",
+        progress=lambda _: seen.append(torch.cuda.memory_allocated()),
+    )
+    handle.wait()
+    assert (seen[0] - before >= size) == (where != "tight")
+    assert torch.cuda.memory_allocated() - before == (size if where == "kept" else 0)
+    fused = snapshot(model)
+    handle.set_strengths([3])
+    handle.set_strengths([1])
+    assert_same_tensors(model.state_dict(), fused)
+    handle.restore()
+    assert_same_tensors(model.state_dict(), original)
+    assert not torch.equal(fused["blocks.weight"], original["blocks.weight"])
 
 
 def test_channels_last_convolutions_keep_their_memory_format(tmp_path):

@@ -1,9 +1,10 @@
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
-from tensorweld.core import RefusalError, fuse_state_dict
+from tensorweld.core import RefusalError, fuse, fuse_state_dict
 from tests.support.flux import exact_update, flux_shapes, random_lora, random_weights
-from tests.support.measures import assert_accurate, assert_same_tensors
+from tests.support.measures import assert_accurate, assert_same_tensors, kept_and_noise
 
 SHAPES = flux_shapes()
 STYLE, DETAIL = random_lora(SHAPES, 4, 0.01), random_lora(SHAPES, 7, 0.01, 2, where="attn")
@@ -49,6 +50,38 @@ def test_views_and_inference_tensors_fuse_like_plain_ones(device):
         turned = {key: value.t().contiguous().t() for key, value in base.items()}
         fused = fuse_state_dict(turned, [STYLE])
     assert_same_tensors(fused, fuse_state_dict(base, [STYLE]))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn])
+@pytest.mark.parametrize("rounding", ["auto", "stochastic"])
+def test_tensors_in_memory_get_the_bits_of_files(tmp_path, device, dtype, rounding):
+    shapes = {f"blocks.{n}.weight": (192, 256) for n in range(20)} | {"norm.weight": (256,)}
+    base = random_weights(shapes, dtype, std=1)
+    base["blocks.3.weight"][5, 7] = torch.nan
+    # The first is too small for nearest rounding to keep.
+    stack = [(random_lora(shapes, 5, 0.002), 0.7), (random_lora(shapes, 8, 0.1, where="s.1"), -1)]
+    save_file(base, tmp_path / "m.sft")
+    fuse(tmp_path / "m.sft", stack, tmp_path / "o.sft", device=device, rounding=rounding)
+    fused = fuse_state_dict({k: t.to(device) for k, t in base.items()}, stack, rounding=rounding)
+    assert_same_tensors(fused, load_file(tmp_path / "o.sft"))
+    key = "blocks.4.weight"
+    kept, _ = kept_and_noise(fused[key], base[key], exact_update(key, stack))
+    assert kept == pytest.approx(1, abs=0.01 if rounding == "auto" else 0.15)
+
+
+@pytest.mark.parametrize("part", ["A", "B"])
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_a_factor_that_is_not_finite_is_refused_by_name(device, part, value):
+    lora = {key: factor.clone().to(device) for key, factor in DETAIL.items()}
+    key = f"diffusion_model.double_blocks.1.txt_attn.proj.lora_{part}.weight"
+    lora[key][-1, -1] = value
+    with pytest.raises(RefusalError, match=f"{key} holds NaN or infinity"):
+        fuse_state_dict(random_weights(SHAPES, device=device), [STYLE, lora])
+
+
+def test_an_update_beyond_float32_is_refused(device):
+    with pytest.raises(RefusalError, match="too large to compute"):
+        fuse_state_dict(random_weights(SHAPES, device=device), [STYLE, (DETAIL, 1e60)])
 
 
 @pytest.mark.cuda

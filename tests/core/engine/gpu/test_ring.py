@@ -9,9 +9,12 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tensorweld.core import fuse
+from tensorweld.core.adapters.update import Factors
+from tensorweld.core.dtypes import DType
 from tensorweld.core.engine import devices, executor
 from tensorweld.core.engine.gpu import torch_maths
-from tensorweld.core.engine.gpu.lane import GpuLane
+from tensorweld.core.engine.gpu.lane import Cell, GpuLane
+from tensorweld.core.engine.lane import Codes, Product
 from tensorweld.core.engine.ledger import Ledger
 from tensorweld.core.engine.tiles import TileSizes
 from tests.support.flux import exact_update, random_lora, random_weights
@@ -74,6 +77,22 @@ def test_tiles_reuse_each_lanes_buffers(run, pretend_gpu, monkeypatch):
     assert len(buffers) == 96
     assert len({id(storage) for pair in buffers for storage in pair}) <= 2 * len(pretend_gpu) <= 6
     assert memory.moved["cpu → host"] >= 6 * 2 * 1024**2
+
+
+def test_cells_rounded_together_equal_those_rounded_alone():
+    lane, cells = GpuLane(torch.device("cpu"), torch_maths, Ledger()), []
+    torch.manual_seed(0)
+    for size in (1e-4, 1.0, 3e-4):  # the small ones need calibrating
+        base = torch.randn(64 * 512).bfloat16().view(torch.int16)
+        factors = Factors(torch.randn(64, 4).half(), torch.randn(4, 512).half(), size)
+        codes = (Codes(each, DType.BF16) for each in (base, torch.zeros_like(base)))
+        product = Product(lane.stack([factors]), range(64))
+        cells.append(Cell(next(codes), product, next(codes), "auto", 7))
+    for cell, tally in zip(cells, lane.round_together(cells), strict=True):
+        together = cell.out.array.clone()
+        assert tally.kept == pytest.approx(1, abs=0.01)
+        assert lane.round(*cell) == tally
+        assert torch.equal(cell.out.array, together)
 
 
 def test_a_full_device_shrinks_the_ring(run, pretend_gpu, monkeypatch):
