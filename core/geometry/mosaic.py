@@ -42,6 +42,8 @@ class Mosaic(NamedTuple):
 
     @property
     def sources(self) -> tuple[str, ...]:
+        if len(self.pieces) == 1:
+            return (self.pieces[0].source,)
         return tuple(dict.fromkeys(piece.source for piece in self.pieces))
 
     @property

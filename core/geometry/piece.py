@@ -163,10 +163,8 @@ def _cut_at_rows(
     fitting = max(1, (row - 1 - position % row - inner_reach) // step + 1)
     if fitting * step == row and length >= 2 * fitting:
         rows = length // fitting
-        head, taken = (
-            part(0, (row, rows, stride * fitting), (step, fitting, stride)),
-            rows * fitting,
-        )
+        head = part(0, (row, rows, stride * fitting), (step, fitting, stride))
+        taken = rows * fitting
     else:
         head, taken = part(0, (step, fitting, stride)), fitting
     return [head, part(taken, (step, length - taken, stride))] if taken < length else [head]

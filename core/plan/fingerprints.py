@@ -39,7 +39,9 @@ def _digest(file: InputFile, samples: int) -> bytes:
         header = min(_MAX_HEADER, int.from_bytes(start[:8], "little")) if start[8:] == b"{" else 0
         head = file.size if file.size <= _WHOLE_UP_TO else max(_HEAD, 8 + header)
         digest.update(start + stream.read(max(0, head - len(start))))
-        for number in range(1, samples + 1) if head < file.size else ():
+        if head >= file.size:
+            return digest.digest()
+        for number in range(1, samples + 1):
             stream.seek(head + (file.size - head) * number // samples - _SAMPLE)
             digest.update(stream.read(_SAMPLE))
     return digest.digest()

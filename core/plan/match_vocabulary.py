@@ -58,8 +58,7 @@ def find_vocabulary(model: Model, adapter: Adapter) -> Vocabulary | None:
 
 
 def _config(checkpoint: Checkpoint, key: str) -> Mapping[str, Any]:
-    weights = checkpoint.set_of(key)
-    config = (weights and weights.config) or {}
+    config = checkpoint.config_of(key)
     inner = config.get("text_config")
     return {**inner, **config} if isinstance(inner, dict) else config
 

@@ -65,9 +65,8 @@ def attach(model: Model, stack: Sequence[tuple[LoraEntry, Match]]) -> Attached:
     patches = []
     for index, match, strengths, placements in active:
         entry = stack[index][0]
-        for each, weights in zip(
-            placements, _weights(model, entry, match, placements), strict=True
-        ):
+        block_weights = _weights(model, entry, match, placements)
+        for each, weights in zip(placements, block_weights, strict=True):
             operation, strength = each.change.operation, strengths[each.role]
             for frame, weight in _by_weight(each, weights, entry):
                 patches.append(

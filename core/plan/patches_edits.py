@@ -53,10 +53,6 @@ class _Draft:
     def put(self, key: str, tensor: Stored) -> None:
         self.checkpoint = replace(self.checkpoint, tensors={**self.checkpoint.tensors, key: tensor})
 
-    def config_of(self, key: str) -> Mapping[str, Any]:
-        weights = self.checkpoint.set_of(key)
-        return (weights and weights.config) or {}
-
     def configure(self, key: str, fields: Mapping[str, Any]) -> None:
         """Set fields in the config.json of the weights that hold `key`, if they have one."""
         own = self.checkpoint.set_of(key)
@@ -68,7 +64,7 @@ class _Draft:
 
     def configure_language(self, key: str, field: str, value: Any, always: bool) -> None:
         """A vision-language model has its language model's fields under text_config."""
-        config = self.config_of(key)
+        config = self.checkpoint.config_of(key)
         inner = config.get("text_config")
         if isinstance(inner, dict):
             self.configure(key, {"text_config": inner | {field: value}})
@@ -116,7 +112,7 @@ def _grow(draft: _Draft, vocabulary: Vocabulary | None, stack: Sequence[Active])
 
 
 def _widen(draft: _Draft, key: str, old: Shape, new: Shape, stack: Sequence[Active]) -> None:
-    config = draft.config_of(key)
+    config = draft.checkpoint.config_of(key)
     for field in ("in_channels", "in_dim"):
         if isinstance(channels := config.get(field), int):
             draft.configure(key, {field: channels * new[1] // old[1]})

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from ..errors import RefusalError
 from ..families import Model
 from ..geometry import Mosaic
+from ..storage import InputFile
 from ..storage.staging import Destination
 from .match import Match
 from .patches import Patch
@@ -77,10 +78,10 @@ class Plan:
 
     @cached_property
     def size(self) -> int:
-        sides = (
-            len(c) if isinstance(c, bytes) else c.stat().st_size for c in self.side_files.values()
-        )
-        return sum(file.size for file in self.files) + sum(sides)
+        size = sum(file.size for file in self.files)
+        for content in self.side_files.values():
+            size += len(content) if isinstance(content, bytes) else InputFile.at(content).size
+        return size
 
     @property
     def destination(self) -> Destination:
@@ -101,6 +102,10 @@ class Plan:
         keys = {k for p in self.patches if lora in (None, p.lora) for k in p.frame.sources}
         if not keys:
             return []
-        return [
-            name for name, mosaic in self.tensors.items() if not keys.isdisjoint(mosaic.sources)
-        ]
+        reached = (
+            name
+            for name, mosaic in self.tensors.items()
+            for piece in mosaic.pieces
+            if piece.source in keys
+        )
+        return list(dict.fromkeys(reached))

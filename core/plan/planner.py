@@ -75,7 +75,8 @@ def plan_recipe(recipe: Recipe, model: Model, stack: Sequence[tuple[LoraEntry, A
 def make_plan(recipe: Recipe, model: Model, matches: Sequence[Match]) -> Plan:
     """Plan from files already open. `matches` are those of the enabled LoRAs, in order."""
     check_options(recipe)
-    original, (model, donors, edits) = model, edit_components(model, recipe.components)
+    original = model
+    model, donors, edits = edit_components(original, recipe.components)
     if model is not original:
         matches = [match_adapter(model, match.adapter) for match in matches]
     stack = tuple(zip((entry for entry in recipe.loras if entry.enabled), matches, strict=True))
@@ -99,9 +100,13 @@ def make_plan(recipe: Recipe, model: Model, matches: Sequence[Match]) -> Plan:
     patched = {key for patch in patches for key in patch.frame.sources}
     dtypes = component_dtypes(attached.model, recipe.components, mapped.tensors, is_gguf)
     typed = cast(mapped.tensors, recipe, attached.model, patched, dtypes)
-    opened = [(recipe.model, original.checkpoint), (recipe.aoa and recipe.aoa.like, like)]
-    opened += [*donors.items(), *((path, each.checkpoint) for path, each in merged.others.items())]
-    opened += [(entry.path, match.adapter.checkpoint) for entry, match in stack]
+    opened = [
+        (recipe.model, original.checkpoint),
+        (recipe.aoa and recipe.aoa.like, like),
+        *donors.items(),
+        *((path, other.checkpoint) for path, other in merged.others.items()),
+        *((entry.path, match.adapter.checkpoint) for entry, match in stack),
+    ]
     sets = [redescribed(weights, recipe, typed, dtypes) for weights in mapped.sets]
     sets = with_recipe(sets, recipe, {path: each for path, each in opened if path and each})
     if is_gguf:

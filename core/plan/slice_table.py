@@ -42,10 +42,7 @@ def patched_regions(plan: Plan, patch: Patch, outputs: Iterable[str]) -> Iterato
 
 
 def type_label(plan: Plan, key: str, *, is_output: bool) -> str:
-    if not is_output:
-        return storage_label(plan.model.checkpoint.tensors[key])
-    encoding = plan.encodings.get(key)
-    return (encoding.codec if encoding else plan.tensors[key].dtype).label
+    return plan.label(key) if is_output else storage_label(plan.model.checkpoint.tensors[key])
 
 
 def operations(plan: Plan, each: Slice) -> tuple[str, ...]:
@@ -64,12 +61,13 @@ def table_csv(plan: Plan) -> bytes:
     writer.writeheader()
     for each in _slices(plan):
         cells = (
-            *(each.source, list(each.source_shape), box_text(each.source_box, each.source_shape)),
-            *(each.destination, list(each.destination_shape)),
-            *(
-                box_text(each.destination_box, each.destination_shape),
-                ", ".join(operations(plan, each)),
-            ),
+            each.source,
+            list(each.source_shape),
+            box_text(each.source_box, each.source_shape),
+            each.destination,
+            list(each.destination_shape),
+            box_text(each.destination_box, each.destination_shape),
+            ", ".join(operations(plan, each)),
         )
         writer.writerow(dict(zip(_COLUMNS, map(_inert, cells), strict=True)))
     writer.writerows({"source": _inert(key), "operations": "dropped"} for key in plan.dropped)

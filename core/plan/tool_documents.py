@@ -7,11 +7,13 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from msgspec import structs
 
 from ..errors import RefusalError
-from .document import Document, Input, Tool, to_document, to_recipe
+from .document import Document, Input, Tool
 from .recipe import LoraEntry, Recipe
+from .recipe_documents import Locate, to_document, to_recipe
 from .tool_jobs import Combine, Compare, ConvertLora, Extract, Resize, ToolJob
 
 Job = Recipe | ToolJob
@@ -44,17 +46,16 @@ def job_document(
     )
 
 
-def to_job(document: Document, located: Callable[[str, str | None], Path]) -> Job:
+def to_job(document: Document, located: Locate) -> Job:
     recipe, other = to_recipe(document, located), document.other
     kind = _KINDS.get(document.job)
     names = [field.name for field in fields(kind)] if kind else []
-    asked = {
-        k: v for k, v in structs.asdict(document.tool or Tool()).items() if v != getattr(Tool(), k)
-    }
-    asked |= {"to": asked["to"].lower()} if "to" in asked else {}
-    unused = sorted(asked.keys() - set(names)) + ["other"] * bool(
-        other and not {*_OTHER} & {*names}
-    )
+    asked = msgspec.to_builtins(document.tool or Tool())  # only what is not the default
+    if "to" in asked:
+        asked["to"] = asked["to"].lower()
+    unused = sorted(asked.keys() - set(names))
+    if other and set(_OTHER).isdisjoint(names):
+        unused.append("other")
     if unused:
         raise RefusalError(f"the job {document.job} has no use for the key {unused[0]}")
     if kind is None:
@@ -96,25 +97,28 @@ def with_inputs(job: Any, swapped: Callable[[Path], Path]) -> Any:
         changes: dict[str, Any] = {name: swapped(path) for name, path in files.items()}
         return replace(job, **changes, **({"loras": loras} if loras else {}))
     aoa, merge = job.aoa, job.merge
+    if merge:
+        models = tuple(replace(each, path=swapped(each.path)) for each in merge.models)
+        merge = replace(merge, models=models, base=merge.base and swapped(merge.base))
     take = {role: swapped(path) for role, path in job.components.take.items()}
     return replace(
         job,
         model=job.model and swapped(job.model),
         loras=loras,
         aoa=aoa and replace(aoa, like=aoa.like and swapped(aoa.like)),
-        merge=merge
-        and replace(
-            merge,
-            models=tuple(replace(each, path=swapped(each.path)) for each in merge.models),
-            base=merge.base and swapped(merge.base),
-        ),
+        merge=merge,
         components=replace(job.components, take=take),
     )
 
 
 def input_paths(job: Job) -> list[Path]:
     paths: list[Path] = []
-    with_inputs(job, lambda path: paths.append(path) or path)
+
+    def noted(path: Path) -> Path:
+        paths.append(path)
+        return path
+
+    with_inputs(job, noted)
     return paths
 
 

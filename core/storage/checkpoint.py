@@ -71,5 +71,10 @@ class Checkpoint:
         peft_configs = {path.with_name(ADAPTER_CONFIG) for path in weights}
         return [*weights, *self.side_files.values(), *filter(Path.is_file, peft_configs)]
 
+    def config_of(self, key: str) -> Mapping[str, Any]:
+        """The config.json of the weights that hold this key. It is empty if they have none."""
+        weights = self.set_of(key)
+        return (weights and weights.config) or {}
+
     def set_of(self, key: str) -> WeightSet | None:
         return next((each for each in self.sets if key.startswith(each.prefix)), None)

@@ -23,24 +23,23 @@ def read_small(tensors: Mapping[str, Stored]) -> dict[str, np.ndarray]:
     with closing(Reader(lambda _, size: np.empty(size, np.uint8))) as reader:
         for name, tensor in tensors.items():
             size = tensor.dtype.nbytes(prod(tensor.shape))
-            plain = tensor.dtype is DType.BF16 or hasattr(np, tensor.dtype.torch_name)
             if isinstance(tensor, MemoryTensor) and size <= MAX_BYTES:
                 held = tensor.tensor.cpu().flatten()
                 values[name] = (held.double() if held.is_floating_point() else held).numpy()
             elif isinstance(tensor, FileTensor) and size <= MAX_BYTES:
                 data = reader.read(tensor.file, tensor.offset, size, "")
-                values[name] = (
-                    _plain(data, tensor.dtype) if plain else _fp8(data, tensor.dtype, name)
-                )
+                values[name] = _numbers(data, tensor.dtype, name)
             else:
                 raise RefusalError(f"{name} should be a few numbers, but is {list(tensor.shape)}")
     return values
 
 
-def _plain(data: np.ndarray, dtype: DType) -> np.ndarray:
+def _numbers(data: np.ndarray, dtype: DType, name: str) -> np.ndarray:
     if dtype is DType.BF16:
         return (data.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
-    return data.view(dtype.torch_name)
+    if hasattr(np, dtype.torch_name):
+        return data.view(dtype.torch_name)
+    return _fp8(data, dtype, name)
 
 
 def _fp8(data: np.ndarray, dtype: DType, name: str) -> np.ndarray:

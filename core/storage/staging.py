@@ -5,24 +5,16 @@ from __future__ import annotations
 import os
 import shutil
 import sys
-import time
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ..errors import RefusalError, refusing_os_errors
 from ..units import format_size
 from . import folders
+from .stages import Stage, clear_abandoned, staged_bytes
 
-if TYPE_CHECKING:
-    from filelock import BaseFileLock
-
-_SUFFIX = ".tensorweld-partial"
-_NEW, _OLD, _LOCK = "new", "old", "lock"
-_PATIENCE = 0.5
-"""Seconds to wait for a stage that a job on another output may be clearing away."""
 _LITTER = (".DS_Store", "Thumbs.db", "desktop.ini")
 
 
@@ -48,13 +40,9 @@ class Destination:
         return self.path.absolute()
 
     @property
-    def _stage(self) -> Path:
-        return self._target.with_name(f".{self._target.name}{_SUFFIX}")
-
-    @property
     def staged(self) -> Path:
         """The file or folder to write while `staging`."""
-        return self._stage / _NEW
+        return Stage.of(self._target).new
 
     def check(self) -> None:
         with refusing_os_errors(self.path, "write there"):
@@ -62,7 +50,7 @@ class Destination:
             home = next(filter(Path.exists, self._target.parents), Path(self._target.anchor))
             if not home.is_dir() or not os.access(home, os.W_OK):
                 raise RefusalError(f"{home} is not a folder you can write to", file=self.path)
-            free = shutil.disk_usage(home).free + sum(_size(each) for each in _stages(home))
+            free = shutil.disk_usage(home).free + staged_bytes(home)
         if free < self.size:
             raise RefusalError(
                 f"the output needs {format_size(self.size)}, "
@@ -124,38 +112,12 @@ class Destination:
         self.check()
         with refusing_os_errors(self.path, "write it"):
             self._target.parent.mkdir(parents=True, exist_ok=True)
-            for stage in _stages(self._target.parent):
-                with suppress(OSError):
-                    if lock := _claim(stage):
-                        _clear(stage, lock)
-            lock = self._claim_own()
-            try:
-                _empty(self._stage)
+            clear_abandoned(self._target.parent)
+            stage = Stage.of(self._target)
+            with stage.held(self.path):
                 yield
                 self._check_place()
-                self._commit()
-            finally:
-                _clear(self._stage, lock)
-
-    def _claim_own(self) -> BaseFileLock:
-        deadline = time.monotonic() + _PATIENCE
-        while True:
-            with suppress(FileNotFoundError, FileExistsError):
-                self._stage.mkdir(exist_ok=True)
-                if lock := _claim(self._stage):
-                    return lock
-            if time.monotonic() > deadline:
-                raise RefusalError("another job is writing this output", file=self.path)
-            time.sleep(_PATIENCE / 50)
-
-    def _commit(self) -> None:
-        if self.names is not None:
-            for folder in {(self.staged / name).parent for name in self.names}:
-                _sync_folder(folder)
-            if self._target.exists():
-                self._target.rename(self._stage / _OLD)
-        self.staged.replace(self._target)
-        _sync_folder(self._target.parent)
+                stage.commit(self.names)
 
 
 def refuse_overwriting(output: Path, inputs: Iterable[Path]) -> None:
@@ -181,69 +143,3 @@ def _is_same(output: Path, status: os.stat_result, place: Path) -> bool:
 
 def _unsharded(name: str) -> str:
     return folders.INDEX.sub("", folders.SHARD.sub("", folders.RANK.sub("", name)))
-
-
-def _stages(folder: Path) -> list[Path]:
-    return [path for path in folder.glob(f".*{_SUFFIX}") if path.is_dir() and not path.is_symlink()]
-
-
-def _size(stage: Path) -> int:
-    with suppress(OSError):
-        return sum(path.stat().st_size for path in stage.rglob("*") if path.is_file())
-    return 0
-
-
-def _claim(stage: Path) -> BaseFileLock | None:
-    """The stage's lock, unless a living job holds it."""
-    from filelock import FileLock, Timeout
-
-    lock = FileLock(stage / _LOCK, timeout=0, thread_local=False)
-    before = _inode(stage / _LOCK)
-    try:
-        lock.acquire()
-    except Timeout:
-        return None
-    # A job that ends deletes the file, and a lock on a deleted file keeps nobody out.
-    if (held := _inode(stage / _LOCK)) is not None and before in (None, held):
-        return lock
-    lock.release()
-    return None
-
-
-def _inode(path: Path) -> int | None:
-    with suppress(FileNotFoundError):
-        return path.stat().st_ino
-    return None
-
-
-def _empty(stage: Path) -> None:
-    target = stage.with_name(stage.name[1:].removesuffix(_SUFFIX))
-    # With both there, the job died between the two renames. Alone, the old one may be half deleted.
-    if (stage / _NEW).exists() and (stage / _OLD).exists() and not target.exists():
-        (stage / _OLD).rename(target)
-    for path in (stage / _NEW, stage / _OLD):
-        if path.is_dir() and not path.is_symlink():
-            shutil.rmtree(path)
-        else:
-            path.unlink(missing_ok=True)
-
-
-def _clear(stage: Path, lock: BaseFileLock) -> None:
-    try:
-        _empty(stage)
-        # While it is held, or it might be the next job's by now. On Windows releasing deletes it.
-        with suppress(OSError):
-            (stage / _LOCK).unlink()
-    finally:
-        lock.release()
-    with suppress(OSError):
-        stage.rmdir()
-
-
-def _sync_folder(folder: Path) -> None:
-    with suppress(OSError):  # Windows and some network file systems cannot
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
