@@ -15,7 +15,7 @@ from ..adapters import adapter_from, is_adapter
 from ..adapters.details import json_object, one_line
 from ..errors import RefusalError
 from ..families import Model
-from ..plan.match_family import adapter_families
+from ..plan.match import adapter_families
 from ..storage import open_checkpoint
 from ..user_files import read_text
 from .items import Item

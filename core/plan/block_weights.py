@@ -35,8 +35,8 @@ class BlockWeights:
         text = text[1:-1] if text[:1] + text[-1:] in ("[]", "()") else text
         numbers: list[float] = []
         rules: list[tuple[str, float]] = []
-        for line in text.replace("，", ",").splitlines():
-            for item in line.strip().removesuffix(",").split(",") if line.strip() else ():
+        for line in filter(str.strip, text.replace("，", ",").splitlines()):
+            for item in line.strip().removesuffix(",").split(","):
                 selector, equals, value = item.rpartition("=")
                 if equals and selector.strip():
                     rules.append((selector.strip(), _number(value, item)))

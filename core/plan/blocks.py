@@ -63,14 +63,10 @@ class Blocks:
             for component in model.components
             for key in component.keys
         }
-        own = (self.sites[key].block for key in self._main.keys)
-        found = [_RANGE.fullmatch(block) for block in dict.fromkeys(own) if block]
-        listed = [name for name, _ in self._main.blocks] or sorted(m[1] for m in found if m)
-        order = {name: at for at, name in enumerate(dict.fromkeys(listed))}
-        places = sorted((order[m[1]], int(m[2] or 0), m[1], m[0]) for m in found if m)
-        self.names = tuple(name for *_, name in places)
+        places = self._in_running_order()
+        self.names = tuple(name for _, _, name in places)
         self._lists: dict[str, dict[int, str]] = {}
-        for _, number, stem, name in places:
+        for stem, number, name in places:
             self._lists.setdefault(stem.lower(), {})[number] = name
         self._bands: dict[str, tuple[str, ...] | None] = {}
         self._layers: dict[str, frozenset[str]] = {}
@@ -133,10 +129,21 @@ class Blocks:
             by_layer |= dict.fromkeys(matching, weight)
         return [curve.get(self.sites[key].band, 1.0) * by_layer.get(key, 1.0) for key in keys]
 
+    def _in_running_order(self) -> list[tuple[str, int, str]]:
+        """Each block of the main model as its list's name, its number and its own name."""
+        places = []
+        for block in dict.fromkeys(self.sites[key].block for key in self._main.keys):
+            if block and (found := _RANGE.fullmatch(block)):
+                places.append((found[1], int(found[2] or 0), block))
+        stems = [stem for stem, _ in self._main.blocks] or sorted(stem for stem, _, _ in places)
+        order = {stem: at for at, stem in enumerate(dict.fromkeys(stems))}
+        return sorted(places, key=lambda place: (order[place[0]], *place[1:]))
+
     def _site(self, component: Component, key: str) -> Site:
         name, block = component.native_name(key), None
         if component.family is None:
-            block = (found := _NUMBERED.match(name)) and f"{found[1]}.{found[2]}"
+            if found := _NUMBERED.match(name):
+                block = f"{found[1]}.{found[2]}"
         elif place := component.block_of(key):
             is_numbered = place[0] not in component.family.blocks
             block = f"{place[0]}.{place[1]}" if is_numbered else place[0]

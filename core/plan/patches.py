@@ -12,8 +12,7 @@ from ..families import Model
 from ..families.component import TEXT_ENCODERS
 from ..geometry import Mosaic
 from .blocks import blocks_of
-from .match import Match
-from .match_placement import Placement
+from .match import Match, Placement
 from .patches_edits import Active, edit_model
 from .recipe import LoraEntry
 

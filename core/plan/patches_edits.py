@@ -13,9 +13,7 @@ from ..families import Model
 from ..geometry import Mosaic, Shape
 from ..storage import AssembledTensor, Checkpoint, Stored
 from ..storage.json_files import read_json_object
-from .match import Match
-from .match_placement import Placement
-from .match_vocabulary import Vocabulary
+from .match import Match, Placement, Vocabulary
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "added_tokens.json")
 _TOKENIZER_FILES = (*_VOCABULARY_FILES, "merges.txt", "special_tokens_map.json")

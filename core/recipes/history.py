@@ -11,11 +11,8 @@ from ..storage import Checkpoint
 
 @dataclass(frozen=True, slots=True)
 class Baked:
-    """`is_weighted` says that block weights or a component's own strength applied too."""
-
     name: str
     strength: float
-    is_weighted: bool
     fingerprint: str | None
 
 
@@ -26,12 +23,7 @@ def has_recipe(checkpoint: Checkpoint) -> bool:
 def baked_loras(model: Checkpoint) -> tuple[Baked, ...]:
     """From every job in the model's past, the earliest first."""
     return tuple(
-        Baked(
-            lora.path,
-            lora.strength,
-            bool(lora.block_weights or lora.component_strengths),
-            lora.fingerprint,
-        )
+        Baked(lora.path, lora.strength, lora.fingerprint)
         for job in past_jobs(model)
         for lora in job.lora
         if lora.strength or any(lora.component_strengths.values())

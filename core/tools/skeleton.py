@@ -11,8 +11,7 @@ from ..errors import RefusalError
 from ..families import NATIVE, Component, Family, Model, family_named
 from ..families.family import Role
 from ..families.patterns import underscored
-from ..plan.match_family import families_of
-from ..plan.match_places import role_of
+from ..plan.match import families_of, role_of
 from ..storage import Checkpoint
 from .probing import (
     Shapes,

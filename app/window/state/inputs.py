@@ -15,8 +15,7 @@ from ....core.plan.components import edit_components
 from ....core.plan.document import Document
 from ....core.plan.embedded import embedded_document
 from ....core.plan.mapping import read_program
-from ....core.plan.match import Match, match_adapter
-from ....core.plan.match_family import adapter_family
+from ....core.plan.match import Match, adapter_family, match_adapter
 from ....core.plan.model_edits import Components
 from ....core.plan.recipe import AoaSource, Recipe
 from ....core.recipes import Baked, baked_in

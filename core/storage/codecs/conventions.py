@@ -149,8 +149,10 @@ def _layer_entries(
     if LAYER_METADATA not in metadata:
         return {}
     layers = _parsed(metadata[LAYER_METADATA], LAYER_METADATA).get("layers")
+    if not isinstance(layers, dict):
+        return {}
     entries = {}
-    for layer, entry in layers.items() if isinstance(layers, dict) else ():
+    for layer, entry in layers.items():
         foreign.check_comfy_layer(layer, {"format": entry} if isinstance(entry, str) else entry)
         for prefix in _COMFY_PREFIXES:
             entries.setdefault(f"{prefix}{layer}.", LayerEntry(json.dumps(entry), prefix))

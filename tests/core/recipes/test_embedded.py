@@ -107,8 +107,8 @@ def test_earlier_fusions_stay_known(job, tmp_path):
     job.lora.rename(renamed)
 
     model = open_checkpoint(steps[2])
-    found = [(b.name, b.strength, b.is_weighted) for b in baked_in(model, open_checkpoint(renamed))]
-    assert found == [(job.lora.name, 0.8, False), (job.lora.name, 0.25, True)]
+    found = [(b.name, b.strength) for b in baked_in(model, open_checkpoint(renamed))]
+    assert found == [(job.lora.name, 0.8), (job.lora.name, 0.25)]
     assert baked_in(model, open_checkpoint(other)) == ()
 
 

@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from ..adapters import Layer, kinds
-from ..adapters.kinds import MisfitError
-from ..families import Component, Model
-from ..geometry import Mosaic, Shape
+from ...adapters import Layer, kinds
+from ...adapters.kinds import MisfitError
+from ...families import Component, Model
+from ...geometry import Mosaic, Shape
 
 _USUAL_PREFIXES = (
     *("model.diffusion_model.", "diffusion_model.", "transformer.", "unet.", "model."),
@@ -185,12 +185,14 @@ def _search(
         if votes[naming] == len(layers):
             break
     for name, found in hits.items():
-        most = max([votes[naming] for _, naming, _ in found])
+        most = max(votes[naming] for _, naming, _ in found)
         known = places[name]
         for layer, naming, names in found:
-            for each in names if votes[naming] == most else ():
+            if votes[naming] < most:
+                continue
+            for each in names:
                 view = naming.view[each]
-                if not known or all(place.stored != view for place in known):
+                if all(place.stored != view for place in known):
                     known.append(Place(layer, naming, each, view))
         if len(known) > 1 and known[0].layer.is_parameter:
             sides = sorted(kinds.size(known[0].layer)[:2])

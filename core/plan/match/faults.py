@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..units import counted
+from ...units import counted
 
 EXAMPLES = 3
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from ..adapters import Adapter, Layer, kinds
-from ..adapters.dialects import PEFT_PREFIX
-from ..families import Model
-from ..storage.checkpoint import ADAPTER_CONFIG
-from ..units import counted
-from .match_placement import Placement
-from .match_twins import twin_warning
+from ...adapters import Adapter, Layer, kinds
+from ...adapters.dialects import PEFT_PREFIX
+from ...families import Model
+from ...storage.checkpoint import ADAPTER_CONFIG
+from ...units import counted
+from .placement import Placement
+from .twins import twin_warning
 
 
 def warnings_for(

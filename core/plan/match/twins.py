@@ -6,9 +6,9 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ..adapters import Adapter
-from ..families import Component, Model
-from .match_placement import Placement
+from ...adapters import Adapter
+from ...families import Component, Model
+from .placement import Placement
 
 _NOISE = re.compile(r"(?<![a-z])(high|low)[\W_]*(noise)?(?![a-z])|(high|low)[\W_]*noise")
 _FOLDERS = {"high": "transformer", "low": "transformer_2"}

@@ -1,4 +1,4 @@
-"""Matching an adapter's layers to a model, from headers alone and at no particular strength."""
+"""Fitting each layer to its place, and the verdict on the whole adapter."""
 
 from __future__ import annotations
 
@@ -6,28 +6,26 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from ..adapters import COMPONENT_TITLES, Adapter, Layer, kinds
-from ..adapters.kinds import MisfitError, UnusableError
-from ..errors import RefusalError
-from ..families import Model
-from ..units import counted
-from . import match_faults as faults
-from .match_family import adapter_family, judge_family
-from .match_faults import Group, Unplaced
-from .match_placement import Placement
-from .match_places import Place, components_for, find_places, role_of
-from .match_twins import without_other_twin
-from .match_vocabulary import (
+from ...adapters import COMPONENT_TITLES, Adapter, Layer, kinds
+from ...adapters.kinds import MisfitError, UnusableError
+from ...errors import RefusalError
+from ...families import Model
+from ...units import counted
+from ..recipe import LoraEntry
+from . import faults
+from .cautions import warnings_for
+from .family import judge_family
+from .faults import Group, Unplaced
+from .placement import Placement
+from .places import Place, components_for, find_places, role_of
+from .twins import without_other_twin
+from .vocabulary import (
     Vocabulary,
     find_vocabulary,
     resize_for_saved_tokens,
     shared_once,
     with_head,
 )
-from .match_warnings import warnings_for
-from .recipe import LoraEntry
-
-__all__ = ["Group", "Match", "Unplaced", "adapter_family", "match_adapter"]
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from ..adapters.kinds import Change
-from ..geometry import Mosaic, Shape, whole_box
+from ...adapters.kinds import Change
+from ...geometry import Mosaic, Shape, whole_box
 
 
 class Placement(NamedTuple):

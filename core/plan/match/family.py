@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..adapters import Adapter, Layer, kinds
-from ..families import Family, Model, likely_families
-from ..units import counted
-from . import match_faults as faults
-from .match_faults import Unplaced
+from ...adapters import Adapter, Layer, kinds
+from ...families import Family, Model, likely_families
+from ...units import counted
+from . import faults
+from .faults import Unplaced
 
 _MAIN_ROLES = ("denoiser", "language")
 

@@ -7,12 +7,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ..adapters import Adapter, kinds
-from ..families import Model
-from ..geometry import Mosaic
-from ..storage import Checkpoint, MemoryTensor, Stored
-from .match_placement import Placement
-from .match_places import Place
+from ...adapters import Adapter, kinds
+from ...families import Model
+from ...geometry import Mosaic
+from ...storage import Checkpoint, MemoryTensor, Stored
+from .placement import Placement
+from .places import Place
 
 _EMBEDDING_ENDINGS = ("embed_tokens.weight", "wte.weight", "word_embeddings.weight")
 _EMBEDDING = re.compile(
