@@ -15,7 +15,7 @@ import numpy as np
 
 from ..adapters.kinds.lora import LowRank
 from ..adapters.layer import as_matrix
-from ..adapters.update import Update
+from ..adapters.update import Factors, Operation, Update
 from ..dtypes import DType
 from ..geometry import Box, Mosaic, Piece, box_shape, flat_span, invert
 from ..plan.patches import Patch
@@ -71,10 +71,10 @@ class Applied:
     def factors(self, lane: Lane) -> Update:
         """As `update`, for `Lane.stack`. A GPU multiplies plain factors in their stored types."""
         operation = self.patch.operation
-        if lane.xp is np or not isinstance(operation, LowRank) or operation.mid:
+        if lane.xp is np or not _is_plain(operation):
             return self.update(lane)
         shape = self.patch.frame.shape
-        return self._stored.get(lane, lambda: operation.prepare(_AsStored(lane, self), shape))
+        return self._stored.get(lane, lambda: operation.prepare(_AsStored(lane), shape))
 
     def sources(self, lane: Lane) -> Sources:
         def fetch(_: Piece, box: Box) -> Array:
@@ -193,6 +193,18 @@ class PatchIndex:
     def is_low_rank(self, key: str) -> bool:
         return all(self._patches[at].operation.rank for at in self._positions.get(key, ()))
 
+    def whole_factors(self, lane: Lane, key: str) -> list[Factors]:
+        """For a GPU's `Lane.stack`, if each patch is a plain LoRA on all of the tensor. Or none."""
+        patches = [self._patches[at] for at in self._positions.get(key, ())]
+        shape, parts = self.tensors[key].shape, []
+        if all(
+            _is_plain(p.operation) and p.frame.shape == shape and p.frame.is_run for p in patches
+        ):
+            for patch in patches:
+                own: Any = patch.operation.prepare(_AsStored(lane), shape)
+                parts.append(Factors(own.up, own.down, own.scale * patch.strength))
+        return parts
+
     def unshared(self) -> PatchIndex:
         """The same patches, prepared anew for whoever uses this copy."""
         twin = copy.copy(self)
@@ -243,7 +255,16 @@ class _Context:
         return self._applied.before.values(self._lane, part).reshape(part.shape)
 
 
+def _is_plain(operation: Operation) -> bool:
+    return isinstance(operation, LowRank) and not operation.mid
+
+
 class _AsStored(_Context):
+    """For operations that only load their factors."""
+
+    def __init__(self, lane: Lane) -> None:
+        self._lane, self.xp = lane, lane.xp
+
     def load(self, key: str, tensor: Stored, rows: slice | None = None) -> Array:
         lane: Any = self._lane
         if tensor.dtype in (DType.F16, DType.BF16, DType.F32):

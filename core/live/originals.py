@@ -61,7 +61,10 @@ def _copied_beside(weights: StateDict) -> StateDict:
 
 
 def _host_copy(tensor: torch.Tensor) -> torch.Tensor:
-    return new_tensor(tuple(tensor.shape), tensor.dtype, torch.device("cpu")).copy_(tensor.detach())
+    copy = new_tensor(tuple(tensor.shape), tensor.dtype, torch.device("cpu"))
+    if not tensor.is_cpu:  # all cores touch the pages, which the driver would do on one
+        copy.view(-1).view(torch.uint8).zero_()
+    return copy.copy_(tensor.detach())
 
 
 def _move_to_host(owner: weakref.ref[Originals]) -> None:

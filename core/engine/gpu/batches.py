@@ -17,10 +17,11 @@ from ...geometry import Mosaic
 from ...plan.physical import Output
 from ...storage import MemoryTensor
 from ..arrays import assign, tensor_codes
-from ..lane import Codes
+from ..lane import Codes, Product
 from ..rounding import Tally, check_update, first_counter
 from ..segments import segments
 from ..tiles import Tiler
+from ..updates import PatchIndex
 from ..workers import Task
 from .lane import Cell, GpuLane
 
@@ -89,26 +90,21 @@ def _compute(tiler: Tiler, batch: list[_Whole], lane: GpuLane) -> list[tuple[str
     def cells() -> Iterator[Cell]:
         for whole in batch:
             key, mosaic, source, target = whole
-            name = mosaic.pieces[0].source
-            dtype = patches.tensors[name].dtype
+            dtype = patches.tensors[mosaic.pieces[0].source].dtype
             codes, result = tensor_codes(source, dtype), tensor_codes(target, mosaic.dtype)
             counter = first_counter(tiler.seed, key)
-            for segment in segments(mosaic, patches.on([name])):
-                for cell in segment.cells(tiler.sizes.cell):
-                    span = slice(segment.start + cell.start, segment.start + cell.stop)
-                    is_all = len(cell) == mosaic.size
-                    base, out = (codes, result) if is_all else (codes[span], result[span])
-                    if not segment.patched and not mosaic.pieces[0].casts:
-                        assign(out, base)
-                        continue
-                    owners.append(whole)
-                    yield Cell(
-                        Codes(base, dtype),
-                        segment.update(lane, cell),
-                        Codes(out, mosaic.dtype),
-                        tiler.rounding,
-                        (counter + span.start) % 2**32,
-                    )
+            for span, update in _updates(lane, patches, mosaic, tiler.sizes.cell):
+                part = slice(span.start, span.stop)
+                is_all = len(span) == mosaic.size
+                base, out = (codes, result) if is_all else (codes[part], result[part])
+                if update is None and not mosaic.pieces[0].casts:
+                    assign(out, base)
+                    continue
+                owners.append(whole)
+                first = (counter + span.start) % 2**32
+                yield Cell(
+                    Codes(base, dtype), update, Codes(out, mosaic.dtype), tiler.rounding, first
+                )
 
     tallies = list(zip(lane.round_together(cells()), owners, strict=True))
     for tally, whole in tallies:
@@ -118,3 +114,18 @@ def _compute(tiler: Tiler, batch: list[_Whole], lane: GpuLane) -> list[tuple[str
             for applied in patches.unshared().on([name]).patches[name]:
                 applied.update(lane)
     return [(whole.key, check_update(whole.key, tally)) for tally, whole in tallies]
+
+
+def _updates(
+    lane: GpuLane, patches: PatchIndex, mosaic: Mosaic, cell_size: int
+) -> Iterator[tuple[range, Any]]:
+    """Each cell's span of the tensor, and its update."""
+    name, size = mosaic.pieces[0].source, mosaic.size
+    # Most matrices are one cell of one segment, and cutting them up would take half the time.
+    if size <= cell_size and (parts := patches.whole_factors(lane, name)):
+        yield range(size), Product(lane.stack(parts), range(mosaic.shape[0]))
+        return
+    for segment in segments(mosaic, patches.on([name])):
+        for cell in segment.cells(cell_size):
+            span = range(segment.start + cell.start, segment.start + cell.stop)
+            yield span, segment.update(lane, cell)

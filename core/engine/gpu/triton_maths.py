@@ -51,7 +51,9 @@ class Operands(NamedTuple):
 def block_for(rank: int, is_split: bool) -> Block:
     """Each fits the 99 kB of shared memory that consumer cards have."""
     padded = max(32, 1 << (rank - 1).bit_length())
-    return Block(padded, 64, 32 if is_split and padded > 64 else 64, 512, 3, 4)
+    if padded > 64:
+        return Block(padded, 64, 32 if is_split else 64, 1024, 3, 4)
+    return Block(padded, 64, 64, 512, 4 if padded == 32 else 3, 4)
 
 
 @cache
