@@ -11,9 +11,7 @@ def ask_where_to_save(parent: QWidget, title: str, suggestion: Path) -> Path | N
     dialog = QFileDialog(parent, title, str(suggestion), f"*{suggestion.suffix}")
     dialog.setAcceptMode(QFileDialog.AcceptMode.AcceptSave)
     dialog.setDefaultSuffix(suggestion.suffix)
-    chosen = Path(dialog.selectedFiles()[0]) if dialog.exec() else None
-    dialog.deleteLater()  # its parent would keep it, and the thread that lists its folder
-    return chosen
+    return Path(dialog.selectedFiles()[0]) if dialog.exec() else None
 
 
 def is_agreed(parent: QWidget, question: str) -> bool:

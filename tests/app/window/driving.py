@@ -46,6 +46,7 @@ def send_drop(window, paths, onto=None, actions=COPY | MOVE):
     for kind in (QDragEnterEvent, QDragMoveEvent, QDropEvent):
         event = kind(QPointF(point), actions, data, LEFT, PLAIN)
         QApplication.sendEvent(window.windowHandle(), event)
+    event.kept = data  # the event only points to it, and a failing test prints the event
     return event
 
 
