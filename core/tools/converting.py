@@ -43,7 +43,9 @@ def convert_lora(
             continue
         patches = [each.applied.patch for each in landings]
         layer = layers[patches[0].name]
-        if all(each.overlaps for each in landings):
+        if job.dtype == "keep" and (step := exporter.renamed(target, landings)):
+            steps.append(step)
+        elif all(each.overlaps for each in landings):
             steps.append(exporter.stacked(target, landings, Goal()))
         elif dialect != "peft" and _only_renames(layer, patches, target):
             steps.append(_renamed(layer, target))

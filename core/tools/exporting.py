@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..adapters.kinds.lora import LowRank
 from ..adapters.update import Factors
 from ..engine.devices import Device
 from ..engine.lane import Lane
@@ -19,9 +20,11 @@ from ..engine.low_rank import BAND, Goal, Spectrum, Streamed, sum_of_squares
 from ..engine.updates import Applied, PatchedTensors, PatchIndex
 from ..errors import CancelledError, RefusalError
 from ..families import Model
+from ..geometry import Shape
 from ..plan.patches import Patch
 from ..plan.recipe import Resources
 from ..plan.tool_jobs import DIALECTS
+from ..storage import FileTensor
 from .lanes import cpu_lanes
 from .lora_files import Made, Step
 from .spill import Spill
@@ -113,6 +116,27 @@ class Exporter:
         make = partial(self._stack, target, goal)
         return self._step(target, most, most * sides, 4 * rank * sides, make)
 
+    def renamed(self, target: Target, landings: Sequence[Landing]) -> Step | None:
+        """For a target that one stored pair fits as it is, which then need not be decoded."""
+        (applied, overlaps), *others = landings
+        pair = applied.patch.operation
+        if others or len(overlaps) != 1 or not isinstance(pair, LowRank) or target.is_table:
+            return None
+        up, down, scale = pair.up.stored, pair.down.stored, pair.scale * applied.patch.strength
+        fits = (
+            pair == LowRank(pair.up, pair.down, pair.scale)
+            and (up.shape, down.shape) == _factor_shapes(target, pair.rank)
+            and overlaps[0].is_whole(target.matrix)
+            and all(isinstance(each, FileTensor) and each.dtype.bits > 8 for each in (up, down))
+            and (scale == 1 if self._dialect == "peft" else scale > 0)
+        )
+
+        def make(_: Lane, spill: Spill) -> Made:
+            return Made(self._layer(target, up, down, scale * pair.rank, spill), pair.rank)
+
+        values = pair.rank * sum(target.matrix)
+        return self._step(target, pair.rank, values, values, make) if fits else None
+
     def sketched(self, target: Target, goal: Goal) -> Step:
         rank, size = min(goal.rank or 0, *target.matrix), 4 * target.view.size
         room = _BAND_BYTES + factor_room(rank + rank // 4 + 16, target.matrix)
@@ -164,8 +188,10 @@ class Exporter:
         joined = stacked(parts, target.matrix, scale)
         rank = len(joined.down)
         if goal == Goal():
-            squares = (joined.up.T @ joined.up) * (joined.down @ joined.down.T)
-            total = float(squares.sum(dtype=np.float64)) * scale**2
+            total = 0.0
+            if self._matrix_bytes:  # its size only matters beside layers that lose something
+                squares = (joined.up.T @ joined.up) * (joined.down @ joined.down.T)
+                total = float(squares.sum(dtype=np.float64)) * scale**2
             return Made(self._named(target, joined, lane, spill, exactly=True), rank, total)
         spectrum = Spectrum(joined.up, joined.down)
         total = float(spectrum.squares.sum())
@@ -219,16 +245,25 @@ class Exporter:
     def _named(
         self, target: Target, factors: Factors, lane: Lane, spill: Spill, *, exactly: bool = False
     ) -> dict[str, Any]:
-        shape, rank = target.view.shape, len(factors.down)
-        up = factors.up.reshape(-1, rank, *(1,) * (len(shape) - 2))
-        down = factors.down.reshape(rank, *shape[1:])
+        rank = len(factors.down)
+        up, down = map(np.reshape, (factors.up, factors.down), _factor_shapes(target, rank))
+        if self._dialect == "peft" and target.is_table:
+            up, down = down.T, up.T
+        down, up = (spill.put(lane, each, exactly=exactly) for each in (down, up))
+        return self._layer(target, up, down, factors.scale * rank, spill)
+
+    def _layer(
+        self, target: Target, up: Any, down: Any, alpha: float, spill: Spill
+    ) -> dict[str, Any]:
         if self._dialect != "peft":
-            arrays = {"lora_down.weight": down, "lora_up.weight": up}
+            tensors = {"lora_down.weight": down, "lora_up.weight": up, "alpha": spill.number(alpha)}
         elif target.is_table:
-            arrays = {"lora_embedding_A": up.T, "lora_embedding_B": down.T}
+            tensors = {"lora_embedding_A": down, "lora_embedding_B": up}
         else:
-            arrays = {"lora_A.weight": down, "lora_B.weight": up}
-        tensors = {name: spill.put(lane, each, exactly=exactly) for name, each in arrays.items()}
-        if self._dialect != "peft":
-            tensors["alpha"] = spill.number(factors.scale * rank)
+            tensors = {"lora_A.weight": down, "lora_B.weight": up}
         return {f"{target.layer}.{name}": each for name, each in tensors.items()}
+
+
+def _factor_shapes(target: Target, rank: int) -> tuple[Shape, Shape]:
+    outputs, inputs, *kernel = target.view.shape
+    return (outputs, rank, *(1 for _ in kernel)), (rank, inputs, *kernel)

@@ -23,6 +23,12 @@ class Overlap(NamedTuple):
     frame_columns: np.ndarray
     turned: bool
 
+    def is_whole(self, shape: tuple[int, int]) -> bool:
+        """Whether the weight, of this shape, is the frame's first rows and columns as they lie."""
+        lines = [slice(0, length) for length in shape * 2]
+        found = [_sliced(each) for each in self[:4]]
+        return not self.turned and all(isinstance(f, slice) for f in found) and found == lines
+
 
 class _Grid(NamedTuple):
     """A piece as whole lines of its source: for its rows, then its columns, (theirs, its own)."""
@@ -87,17 +93,27 @@ def stacked(
     """One pair at this scale whose product is the sum of the parts, with no cross terms."""
     rank = sum(len(factors.down) for factors, _ in parts)
     up, down = np.zeros((shape[0], rank), np.float32), np.zeros((rank, shape[1]), np.float32)
-    first = 0
+    first, ratios = 0, np.empty(rank, np.float32)
     for factors, overlap in parts:
         left, right = (
             (factors.down.T, factors.up.T) if overlap.turned else (factors.up, factors.down)
         )
         own = slice(first, first + len(right))
         first = own.stop
-        up[overlap.rows, own] = left[overlap.frame_rows] * np.float32(factors.scale / scale)
-        down[own, overlap.columns] = right[:, overlap.frame_columns]
+        rows, columns, frame_rows, frame_columns = map(_sliced, overlap[:4])
+        up[rows, own] = left[frame_rows]
+        down[own, columns] = right[:, frame_columns]
+        ratios[own] = factors.scale / scale
+    if (ratios != 1).any():
+        up *= ratios
     # Cutting up a block-diagonal factor leaves directions that do nothing.
-    used = up.any(axis=0)
+    used = up[0] != 0
+    used = used if used.all() else up.any(axis=0)
     if used.any() and not used.all():
         up, down = up[:, used], down[used]
     return Factors(up, down, scale)
+
+
+def _sliced(lines: np.ndarray) -> np.ndarray | slice:
+    """A run of lines as a slice, which numpy copies many times faster."""
+    return slice(lines[0], lines[-1] + 1) if (np.diff(lines) == 1).all() else lines
