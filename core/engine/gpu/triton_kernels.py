@@ -74,6 +74,19 @@ def _nearest_code(values, MANTISSA: tl.constexpr):
 
 
 @triton.jit
+def _binade(value, GRID: tl.constexpr):
+    """The bits of the power of two that sets the grid's step at a value."""
+    return tl.maximum(_bits(value) & _EXPONENT, (GRID[1] + 127) << 23)
+
+
+@triton.jit
+def _nearest_value(value, GRID: tl.constexpr):
+    binade = _float(_binade(value, GRID))
+    SHIFT: tl.constexpr = _WHOLE * 2.0 ** -GRID[0]
+    return tl.fma(binade, -SHIFT, tl.fma(binade, SHIFT, value))
+
+
+@triton.jit
 def _hash(counter):
     mixed = counter.to(tl.uint32, bitcast=True)
     mixed = (mixed ^ (mixed >> 16)) * _HASH_FIRST
@@ -99,7 +112,7 @@ def _offset(value, minus, counter, push, dither, GRID: tl.constexpr, MODE: tl.co
     if MODE.dithered == 1:
         offset = (_hash(counter) >> (9 + GRID[0])) + HALF
     else:
-        binade = tl.maximum(_bits(value) & _EXPONENT, (GRID[1] + 127) << 23)
+        binade = _binade(value, GRID)
         inward = _float(_bits(minus) ^ (_bits(value) & _SIGN)) * _float(0x7F800000 - binade)
         STEPS: tl.constexpr = 2.0 ** (GRID[0] - 1)
         square = inward * inward
@@ -136,7 +149,8 @@ def _choose(value, minus, counter, push, dither, GRID: tl.constexpr, MODE: tl.co
     written = _float(bits & -STEP) * SCALE
     if MODE.native and not MODE.dithered:
         code = _nearest_code(value, GRID[0])
-        written = decode(code, GRID[0], True)
+        # ptxas 12.8 miscompiles the unpacking of fp8 that was just packed.
+        written = decode(code, GRID[0], True) if GRID[5] == 16 else _nearest_value(value, GRID)
     elif GRID[0] == 7:
         code = bits >> FRACTION
     elif MODE.native:

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from tensorweld.core.dtypes import GRIDS
+
 pytestmark = pytest.mark.skipif(not find_spec("triton"), reason="Triton is not installed")
 
 
@@ -36,9 +38,19 @@ def test_the_compiled_kernels_equal_the_cpus(share):
 
 @pytest.mark.cuda
 def test_the_compiled_products_equal_float64s():
-    from tests.core.engine.gpu.triton_checks import compare_products_with_float64
+    from tests.core.engine.gpu import triton_checks
 
-    compare_products_with_float64("cuda:0")
+    for stack in (*triton_checks.STACKS, triton_checks.TALL_STACK):
+        triton_checks.compare_product_with_float64("cuda:0", stack)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("stack", range(6))
+@pytest.mark.parametrize("dtype", GRIDS)
+def test_the_compiled_tallies_describe_what_was_written(stack, dtype):
+    from tests.core.engine.gpu.triton_checks import STACKS, compare_tallies_with_float64
+
+    compare_tallies_with_float64("cuda:0", STACKS[stack], dtype)
 
 
 @pytest.mark.cuda

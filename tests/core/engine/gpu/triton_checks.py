@@ -9,15 +9,27 @@ import torch
 
 from tensorweld.core.adapters.update import Factors
 from tensorweld.core.dtypes import GRIDS, DType
-from tensorweld.core.engine.arrays import as_codes, tensor_codes
+from tensorweld.core.engine.arrays import as_codes, tensor_codes, torch_code_type
 from tensorweld.core.engine.cpu.lane import CpuLane
 from tensorweld.core.engine.gpu import triton_kernels, triton_maths
 from tensorweld.core.engine.gpu.lane import GpuLane
 from tensorweld.core.engine.lane import Codes, Product
 from tensorweld.core.engine.ledger import Ledger
+from tensorweld.core.engine.rounding import Pass
 
 TYPES = [DType.F32, *GRIDS]
 PAIRS = [(source, target) for target in TYPES for source in dict.fromkeys([target, DType.BF16])]
+_HALF, _BRAIN, _FULL = torch.float16, torch.bfloat16, torch.float32
+# Each way that factors reach the tensor cores, as a type, rank, scale and lean for each LoRA.
+STACKS = [
+    [(_HALF, 16, 0.8, 1)],
+    [(_BRAIN, 5, -0.3, 1)],
+    [(_FULL, 64, 0.8, 1)],
+    [(_HALF, 16, 0.8, 1), (_HALF, 32, 1e-3, 300), (_HALF, 64, -0.7, 1e-3)],
+    [(_BRAIN, 8, 0.8, 1), (_BRAIN, 40, 0.3, 1)],
+    [(_HALF, 64, 0.8, 1), (_BRAIN, 64, 0.3, 1)],
+]
+TALL_STACK = [(_HALF, 100, 0.8, 1), (_HALF, 100, 0.3, 1)]
 
 
 def compare_with_cpu(device, pairs=PAIRS):
@@ -65,36 +77,50 @@ def compare_with_cpu(device, pairs=PAIRS):
         assert abs(tallies[0].noise - tallies[1].noise) <= 0.01 * tallies[0].noise, case
 
 
-def compare_products_with_float64(device):
-    """Each way that factors reach the tensor cores, on a base of zeros so that errors show."""
+def random_stack(stack, device):
+    """`lean` moves size from one factor to the other."""
     torch.manual_seed(0)
-    lane = GpuLane(torch.device(device), triton_maths, Ledger())
-    half, brain, full = torch.float16, torch.bfloat16, torch.float32
-    stacks = [
-        [(half, 16, 0.8, 1)],
-        [(brain, 5, -0.3, 1)],
-        [(full, 64, 0.8, 1)],
-        [(half, 16, 0.8, 1), (half, 32, 1e-3, 300), (half, 64, -0.7, 1e-3)],
-        [(brain, 8, 0.8, 1), (brain, 40, 0.3, 1)],
-        [(half, 64, 0.8, 1), (brain, 64, 0.3, 1)],
-        [(half, 100, 0.8, 1), (half, 100, 0.3, 1)],
+    return [
+        Factors(
+            (torch.randn(70, rank) * lean / 4).to(device, dtype),
+            (torch.randn(rank, 656) / lean / 4).to(device, dtype),
+            scale,
+        )
+        for dtype, rank, scale, lean in stack
     ]
-    for stack in stacks:
-        parts = [
-            Factors(
-                (torch.randn(70, rank) * lean / 4).to(device, dtype),
-                (torch.randn(rank, 656) / lean / 4).to(device, dtype),
-                scale,
-            )
-            for dtype, rank, scale, lean in stack
-        ]
-        exact = sum(part.scale * part.up.double() @ part.down.double() for part in parts)
-        # Taking the rounded product away leaves what the rounding would have hidden.
-        base = -exact.half()
-        out = torch.full_like(base, torch.nan)
-        codes = (Codes(each.view(torch.int16).view(-1), DType.F16) for each in (base, out))
-        lane.round(next(codes), Product(lane.stack(parts), range(70)), next(codes), "nearest", 0)
-        assert (out - base.double() - exact).norm() < 1e-5 * exact.norm(), stack
+
+
+def compare_product_with_float64(device, stack):
+    lane, parts = GpuLane(torch.device(device), triton_maths, Ledger()), random_stack(stack, device)
+    exact = sum(part.scale * part.up.double() @ part.down.double() for part in parts)
+    # Taking the rounded product away leaves what the rounding would have hidden.
+    base = -exact.half()
+    out = torch.full_like(base, torch.nan)
+    codes = (Codes(each.view(torch.int16).view(-1), DType.F16) for each in (base, out))
+    lane.round(next(codes), Product(lane.stack(parts), range(70)), next(codes), "nearest", 0)
+    assert (out - base.double() - exact).norm() < 1e-5 * exact.norm(), stack
+
+
+def compare_tallies_with_float64(device, stack, dtype):
+    """Rows of a multiple of 16 get the pipelined kernel, which is compiled anew for each stack."""
+    lane, parts = GpuLane(torch.device(device), triton_maths, Ledger()), random_stack(stack, device)
+    update = sum(part.scale * part.up.double() @ part.down.double() for part in parts)
+    base = (torch.randn(70, 656) * 4).to(device, getattr(torch, dtype.torch_name))
+    exact, operands = base.double() + update, lane.stack(parts).operands
+    least = (exact.to(base.dtype).double() - exact).square().sum()
+    for each, most in ((Pass(), 1.001), (Pass(dither=1.0), 4), (Pass(1.2, 0.1), 1.5)):
+        out = torch.zeros_like(base)
+        sums = torch.empty(triton_maths.programs(operands, base.numel()), 4, device=device)
+        codes = (Codes(t.view(-1).view(torch_code_type(dtype)), dtype) for t in (base, out))
+        triton_maths.launch(next(codes), operands, next(codes), each, 5, sums, False)
+        error = out.double() - exact
+        along, squared, wrong, beyond = sums.sum(0).tolist()
+        case = (stack, dtype, each, sums.sum(0))
+        assert not beyond, case
+        assert error.square().sum() <= most * least, case
+        assert abs(along - (error * update).sum()) <= 1e-4 * squared, case
+        assert abs(squared - update.square().sum()) <= 1e-4 * squared, case
+        assert abs(wrong - error.square().sum()) <= 1e-3 * wrong, case
 
 
 def mend_interpreter():
@@ -154,6 +180,9 @@ if __name__ == "__main__":
     if sys.argv[1] == "interpret":
         mend_interpreter()
         compare_with_cpu("cpu")
-        compare_products_with_float64("cpu")
+        for each in (*STACKS, TALL_STACK):
+            compare_product_with_float64("cpu", each)
+        for each in GRIDS:
+            compare_tallies_with_float64("cpu", STACKS[0], each)
     else:
         check_compiled(int(sys.argv[1]))
