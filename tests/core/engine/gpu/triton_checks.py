@@ -107,8 +107,9 @@ def compare_tallies_with_float64(device, stack, dtype):
     update = sum(part.scale * part.up.double() @ part.down.double() for part in parts)
     base = (torch.randn(70, 656) * 4).to(device, getattr(torch, dtype.torch_name))
     exact, operands = base.double() + update, lane.stack(parts).operands
-    least = (exact.to(base.dtype).double() - exact).square().sum()
-    for each, most in ((Pass(), 1.001), (Pass(dither=1.0), 4), (Pass(1.2, 0.1), 1.5)):
+    grid = torch.finfo(base.dtype)
+    step = grid.eps * exact.abs().clamp(min=grid.tiny).log2().floor().exp2()
+    for each in (Pass(), Pass(dither=1.0), Pass(1.2, 0.1)):
         out = torch.zeros_like(base)
         sums = torch.empty(triton_maths.programs(operands, base.numel()), 4, device=device)
         codes = (Codes(t.view(-1).view(torch_code_type(dtype)), dtype) for t in (base, out))
@@ -117,7 +118,7 @@ def compare_tallies_with_float64(device, stack, dtype):
         along, squared, wrong, beyond = sums.sum(0).tolist()
         case = (stack, dtype, each, sums.sum(0))
         assert not beyond, case
-        assert error.square().sum() <= most * least, case
+        assert (error.abs() <= step * (1 if each.dither else 0.5) + 1e-4).all(), case
         assert abs(along - (error * update).sum()) <= 1e-4 * squared, case
         assert abs(squared - update.square().sum()) <= 1e-4 * squared, case
         assert abs(wrong - error.square().sum()) <= 1e-3 * wrong, case
