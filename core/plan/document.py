@@ -22,7 +22,13 @@ MAX_MODELS = 256
 _NEWER = "It was made by a newer Tensorweld. Update to open it."
 
 
-class _Table(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True): ...
+class _Table(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    def __post_init__(self) -> None:
+        # msgspec omits a default by identity, so equal jobs would be written differently.
+        fields = self.__struct_fields__[::-1]
+        for name, default in zip(fields, self.__struct_defaults__[::-1], strict=False):
+            if getattr(self, name) == default:
+                msgspec.structs.force_setattr(self, name, default)
 
 
 class Input(_Table, frozen=True):

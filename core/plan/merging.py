@@ -13,6 +13,7 @@ from typing import NamedTuple
 from ..adapters import is_adapter
 from ..adapters.layer import as_matrix
 from ..adapters.update import Operation
+from ..dtypes import DType
 from ..errors import RefusalError, naming_file
 from ..families import Model, open_model
 from ..geometry import Mosaic, Shape, whole_box
@@ -69,7 +70,11 @@ def merge_patches(
             continue
         if key in spared:
             continue
-        if not all(each.dtype.is_weight for each in (stored, *filter(None, held))):
+        dtypes = {each.dtype for each in (stored, *filter(None, held))}
+        if DType.F64 in dtypes and len(stored.shape) > 1 and not merge.skip_mismatched:
+            remedy = "Save the model in fp32, or keep the first model's with --skip-mismatched."
+            raise RefusalError(f"{key} is fp64, which cannot be merged", remedy=remedy)
+        if not all(dtype.is_weight for dtype in dtypes):
             unmerged.append(key)
             continue
         shapes = {stored.shape, *(each.shape for each in held if each)}

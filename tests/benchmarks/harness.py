@@ -13,6 +13,8 @@ from dataclasses import dataclass
 from math import prod
 from pathlib import Path
 
+# An installed program has its bytecode, as the peers' libraries do.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 TENSORWELD = [sys.executable, "-m", "tensorweld.app"]
 # A child's peak memory starts at its parent's, so a small process in between does the timing.
 # A child that prints `seconds=N` has timed the part of itself that counts.

@@ -155,3 +155,11 @@ def test_a_gguf_knows_its_loras_and_can_be_made_again(job, tmp_path):
     assert [each.strength for each in found] == [0.5, 1]
     for path in (first, second):
         assert contents(run(path).output) == contents(path)
+
+
+def test_defaults_that_are_spelled_out_give_the_same_file(job, tmp_path):
+    fuse(job.model, [job.lora], implied := tmp_path / "implied.safetensors")
+    spelled = ["-l", f"{job.lora}:1", "--rounding", "".join("auto"), "--dtype", "".join("keep")]
+    assert run_cli("fuse", job.model, *spelled, "-o", out := tmp_path / "spelled.safetensors") == 0
+    assert contents(out) == contents(implied)
+    assert "rounding" not in metadata_of(out)["tensorweld.recipe"]

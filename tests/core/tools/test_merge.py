@@ -157,3 +157,17 @@ def test_refusals(files):
     assert not files.out.exists()
     merge([first, second], files.out, skip_mismatched=True)
     assert same_bits(load_file(files.out)["c.weight"], a["c.weight"])
+
+
+def test_an_fp64_matrix_is_not_passed_off_as_merged(tmp_path):
+    paths = [tmp_path / f"{name}.safetensors" for name in ("first", "second", "out")]
+    for value, path in enumerate(paths[:2]):
+        wide = torch.full((2, 3), float(value), dtype=torch.float64)
+        save_file({"a.weight": wide, "b.weight": wide.float()}, path)
+    with pytest.raises(RefusalError, match=r"a\.weight is fp64"):
+        merge(paths[:2], paths[2])
+    merge(paths[:2], paths[2], skip_mismatched=True)
+    assert {k: t.unique().item() for k, t in load_file(paths[2]).items()} == {
+        "a.weight": 0,
+        "b.weight": 0.5,
+    }
