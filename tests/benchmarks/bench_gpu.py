@@ -81,6 +81,24 @@ def pinned_rates():
     )
 
 
+def copying_rate(sources, targets):
+    """Bytes a second each way, for plain copies from these pinned tensors and into those."""
+    size = max(tensor.nbytes for tensor in sources.values())
+    arriving, leaving = torch.empty(2, size, dtype=torch.uint8, device="cuda")
+    inward, outward = torch.cuda.Stream(), torch.cuda.Stream()
+
+    def transfer():
+        for key, tensor in sources.items():
+            source, target = (each.view(-1).view(torch.uint8) for each in (tensor, targets[key]))
+            with inward:
+                arriving[: len(source)].copy_(source, non_blocking=True)
+            with outward:
+                target.copy_(leaving[: len(target)], non_blocking=True)
+        torch.cuda.synchronize()
+
+    return sum(tensor.nbytes for tensor in sources.values()) / time_call(transfer)
+
+
 def bench_ring():
     one_way, both_ways = pinned_rates()
     shapes = flux_shapes(4, 8, hidden=3072)
@@ -90,6 +108,7 @@ def bench_ring():
     rate = size / time_call(lambda: fuse_state_dict(base, stack, out=out, device="cuda"))
     print(f"\nPinned: {one_way / 1e9:.1f} GB/s one way, {both_ways / 1e9:.1f} each way at once")
     print(f"Host to host, {size / 1e9:.1f} GB: {rate / 1e9:.1f} GB/s")
+    print(f"Plain copies of the same tensors: {copying_rate(base, out) / 1e9:.1f} GB/s")
     met = check_target("share of the two-way rate", rate / both_ways, at_least=0.8)
 
     stream = stream_blocks(base, ["double_blocks", "single_blocks"], stack, pin=True)
