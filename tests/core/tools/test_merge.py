@@ -1,6 +1,6 @@
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from tensorweld.core import RefusalError, convert
 from tensorweld.core.api import merge
