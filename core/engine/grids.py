@@ -75,10 +75,9 @@ def round_on_host(
     def kernel(each: Pass) -> Tally:
         return grid.round(base, update, out, each, counter)
 
-    tally = round_tile(kernel, out.size, rounding)
-    if rounding != "best":
-        return tally
-    from .shaping import shape_error
+    if rounding == "best":
+        from .shaping import round_best
 
-    shaped = shape_error(lane, base, update, grid, out, row, tally)
-    return shaped or round_tile(kernel, out.size, rounding)
+        if tally := round_best(lane, base, update, grid, out, counter, row):
+            return tally
+    return round_tile(kernel, out.size, rounding)

@@ -1,8 +1,8 @@
-"""`best` rounding: moving the rounding error out of the directions that the adapter uses.
+"""`best` rounding: keeping the update line by line, with the error where a layer feels it least.
 
-A layer's output suffers most from error along the inputs that an adapter listens to and the outputs
-that it writes. So from the calibrated result, elements swap to their other neighbour wherever that
-takes more error out of the update's row and column spaces than it adds elsewhere.
+Each element takes one of the two neighbours of its exact value. Gains make every row and every
+column keep its share of the update. Then elements swap wherever that takes more error out of the
+sensitive directions than it adds elsewhere.
 """
 
 from __future__ import annotations
@@ -12,84 +12,68 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ..dtypes import DType
-from .cpu import feedback, product
-from .cpu.lane import KERNEL_GRIDS
+from .cpu import feedback
+from .cpu.balance import balance
+from .cpu.choices import Choices, among_floats, among_levels
+from .cpu.lane import KERNEL_GRIDS, CpuLane
+from .cpu.sensitivity import Side, guess_sides
 from .lane import Codes, Lane
-from .rounding import TOLERANCE, Tally
+from .rounding import TOLERANCE, Pass, Tally
 
 if TYPE_CHECKING:
     from .grids import Grid
 
 # Small weights go first, so that the cheapest swaps are the ones made.
-_WEIGHTS = (2.0, 8.0)
+_WEIGHTS = (0.3, 1.0)
 _PULL = 300
-_MAX_RANK = 16
-_LINES_PER_DIRECTION = 8
-_SAMPLED_LINES = 32
-_VECTOR = 32
-_FAINT = 1e-6
+_SHORTEST_LINE = 8
 
 
-def shape_error(
-    lane: Lane, base: Codes, update: np.ndarray, grid: Grid, out: np.ndarray, row: int, start: Tally
+def round_best(
+    lane: Lane, base: Codes, update: np.ndarray, grid: Grid, out: np.ndarray, counter: int, row: int
 ) -> Tally | None:
-    """Improve the codes in `out`, whose tally is `start`. None means that it made them worse."""
-    if out.size % row or not start.error_squared or not 0 < start.update_squared < np.inf:
-        return start
-    shape = (out.size // row, row)
-    errors, swaps, slopes = (
-        lane.buffer(slot, 4 * out.size).view(np.float32) for slot in ("errors", "swaps", "slopes")
+    """None means that the cell is too small or too odd for this, and `out` is still to write."""
+    if out.size % row or min(row, out.size // row) < _SHORTEST_LINE:
+        return None
+    nearest = grid.round(base, update, out, Pass(), counter)
+    if not nearest.error_squared or not 0 < nearest.update_squared < np.inf:
+        return nearest
+    errors, swaps, costs, spare = (
+        lane.buffer(slot, 4 * out.size).view(np.float32)
+        for slot in ("errors", "swaps", "costs", "spare")
     )
     turns = lane.buffer("turns", out.size).view(np.int8)
+    flat = Choices(out.view(f"uint{8 * out.itemsize}"), update, errors, swaps, turns)
     if grid.dtype is DType.I8:
         assert grid.steps is not None
-        known = (base.array, update, out.view(np.int8), grid.steps, grid.bounds)
-        feedback.level_choices(*known, errors, swaps, turns)
+        among_levels(base.array, grid.steps, grid.bounds, flat, spare)
     else:
-        grids = (KERNEL_GRIDS[base.dtype], update, out, KERNEL_GRIDS[grid.dtype], grid.steps)
-        feedback.float_choices(base.array, *grids, errors, swaps, turns)
-    errors, swaps, turns, update, slopes = (
-        each.reshape(shape) for each in (errors, swaps, turns, update, slopes)
-    )
-    codes = out.view(f"uint{8 * out.itemsize}").reshape(shape)
+        grids = (KERNEL_GRIDS[base.dtype], KERNEL_GRIDS[grid.dtype])
+        among_floats(base.array, *grids, grid.steps, flat, spare)
+    choices = Choices(*(each.reshape(-1, row) for each in flat))
+    costs, spare = costs.reshape(-1, row), spare.reshape(-1, row)
 
-    # After ReLU or GELU, inputs have a mean that is not zero.
-    inputs, outputs = _directions(update, with_mean=True), _directions(update.T, with_mean=False)
-    rank = len(inputs)
-    others = slice(rank, rank + len(outputs))
-    width = max(_VECTOR, others.stop + -others.stop % _VECTOR)
-    by_row, by_column = (np.zeros((length, width), np.float32) for length in shape)
-    by_row[:, :rank], by_row[:, others] = _times(lane, errors, inputs.T), outputs.T
-    by_column[:, :rank], by_column[:, others] = inputs.T, _times(lane, outputs, errors).T
-    along, _ = feedback.sums(errors, update)
+    with np.errstate(all="ignore"):  # lines may be all zeros
+        sides = guess_sides(spare, choices.update)
+        balance(choices, counter, costs, spare)
+    _clear(CpuLane(lane.ledger), choices, costs, sides, nearest.update_squared)
+    along, squared = feedback.sums(choices.errors, choices.update)
+    shaped = nearest._replace(error_along=along, error_squared=squared)
+    return shaped if abs(shaped.kept - 1) <= TOLERANCE else None
+
+
+def _clear(
+    host: CpuLane, choices: Choices, costs: np.ndarray, sides: tuple[Side, Side], squared: float
+) -> None:
+    """Take error out of the sides' directions. `squared` is ⟨Δ, Δ⟩."""
+    rows, columns = sides
+    across = host.matmul(choices.errors, (columns.directions * columns.stress).T)
+    down = host.matmul(rows.directions * rows.stress, choices.errors)
+    by_row = np.hstack([across * rows.stress[:, None], rows.directions.T])
+    by_column = np.hstack([columns.directions.T, (down * columns.stress).T])
+    by_row, by_column = np.ascontiguousarray(by_row), np.ascontiguousarray(by_column)
+    along, _ = feedback.sums(choices.errors, choices.update)
     for weight in _WEIGHTS:
-        _times(lane, by_row, by_column.T, slopes)
-        pull = _PULL * weight / start.update_squared
-        arrays = (errors, swaps, turns, codes, update, slopes, by_row, by_column)
-        along = feedback.sweep(*arrays, rank, weight, along, pull)
-    along, squared = feedback.sums(errors, update)
-    shaped = start._replace(error_along=along, error_squared=squared)
-    return shaped if abs(shaped.kept - 1) <= max(TOLERANCE, abs(start.kept - 1)) else None
-
-
-def _directions(matrix: np.ndarray, *, with_mean: bool) -> np.ndarray:
-    """Orthonormal rows that span most of the matrix's, from a sample of them."""
-    count = min(len(matrix), _SAMPLED_LINES)
-    sample = np.ones((with_mean + count, matrix.shape[1]), np.float32)
-    lines = matrix[np.arange(count) * len(matrix) // count]
-    np.divide(lines, abs(lines).max() or 1, out=sample[with_mean:])
-    # With few elements for each direction, clearing them would add more error than it saves.
-    most = min(_MAX_RANK, matrix.shape[1] // _LINES_PER_DIRECTION)
-    return sample[: feedback.orthonormalise(sample, most, _FAINT)]
-
-
-def _times(
-    lane: Lane, left: np.ndarray, right: np.ndarray, out: np.ndarray | None = None
-) -> np.ndarray:
-    """left @ right on the host, the same at any thread count."""
-    out = np.empty((len(left), right.shape[1]), np.float32) if out is None else out
-    shape = (-(-right.shape[1] // product.PANEL), len(right), product.PANEL)
-    panels = lane.buffer("panels", 4 * int(np.prod(shape))).view(np.float32).reshape(shape)
-    product.pack(np.ascontiguousarray(right), panels, 0)
-    product.multiply(np.ascontiguousarray(left, np.float32), panels, out)
-    return out
+        slopes = host.matmul(by_row, by_column.T)
+        lines = ((rows.stress, columns.stress), by_row, by_column)
+        along = feedback.sweep(choices, costs, slopes, *lines, weight, along, _PULL / squared)

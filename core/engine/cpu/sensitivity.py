@@ -1,0 +1,111 @@
+"""A guess, from the weights and the update alone, at the errors that a layer feels most."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+from numba import njit
+
+from .feedback import dot
+from .floats import add_product, f32
+
+DIRECTIONS = 16
+_STRESS_RANGE = (0.5, 8.0)
+_ADAPTER, _LEVEL, _MEAN = 3.0, 4.0, 8.0
+"""What an error costs along each kind of direction, beside the 1 that it costs along any."""
+_LINES_PER_DIRECTION = 8
+_SAMPLED_LINES = 32
+_FAINT = 1e-6
+_TINY = 1e-36
+
+
+class Side(NamedTuple):
+    """An error e across a matrix's rows, or across its columns, costs ‖s‖² + ‖directions·s‖², where
+    s = stress·e."""
+
+    stress: np.ndarray
+    directions: np.ndarray
+
+
+def guess_sides(weights: np.ndarray, update: np.ndarray) -> tuple[Side, Side]:
+    """For rows and for columns. They are treated alike, since either may be the inputs."""
+    by_row, by_column = _moments(weights)
+    return _side(*by_row, update.T), _side(*by_column, update)
+
+
+def _side(squares: np.ndarray, kurtosis: np.ndarray, mean: np.ndarray, update: np.ndarray) -> Side:
+    # Channels that carry large activations or gradients learn small weights with heavy tails.
+    stress = kurtosis / np.sqrt(np.sqrt(squares))
+    stress = np.clip(np.nan_to_num(stress / np.median(stress), nan=1), *_STRESS_RANGE)
+
+    count = min(len(update), _SAMPLED_LINES)
+    sample = np.ascontiguousarray(update[np.arange(count) * len(update) // count])
+    sample /= abs(sample).max() or 1
+    adapter = sample[: _orthonormalise(sample, DIRECTIONS - 2, _FAINT)] * _ADAPTER**0.5
+    # After ReLU or GELU all inputs lean one way. Before them, weights lean against the mean input.
+    level = np.full(stress.size, (_LEVEL / stress.size) ** 0.5)
+    mean = mean * np.sqrt(_MEAN / (np.square(mean).sum() + _TINY))
+    # With few elements for each direction, clearing them would add more error than it saves.
+    found = np.vstack([adapter, level, mean])[: stress.size // _LINES_PER_DIRECTION]
+    directions = np.zeros((DIRECTIONS, stress.size), np.float32)
+    directions[: len(found)] = found
+    return Side(stress, directions)
+
+
+@njit(nogil=True, cache=True, error_model="numpy")
+def _moments(weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's and each column's sum of squares. Then its kurtosis and its sum, in proportion,
+    once columns and rows have been brought to one size."""
+    rows, columns = weights.shape
+    by_row, by_column = np.zeros((3, rows), np.float32), np.zeros((3, columns), np.float32)
+    squares, fourths, sums = by_column[0], by_column[1], by_column[2]
+    for i in range(rows):
+        line = weights[i]
+        by_row[0, i] = dot(line, line)
+        for j in range(columns):
+            squares[j] += line[j] * line[j]
+    shrinks = f32(1) / np.sqrt(squares + f32(_TINY))
+    even, seconds = np.empty(columns, np.float32), np.zeros(columns, np.float32)
+    for i in range(rows):
+        line = weights[i]
+        for j in range(columns):
+            even[j] = line[j] * shrinks[j]
+        shrink = f32(1) / np.sqrt(dot(even, even) + f32(_TINY))
+        total = fourth = f32(0)
+        for j in range(columns):
+            value = even[j] * shrink
+            square = value * value
+            total, fourth = add_product(total, value, f32(1)), add_product(fourth, square, square)
+            sums[j] += value
+            seconds[j] += square
+            fourths[j] += square * square
+        by_row[1, i], by_row[2, i] = fourth, total
+    for j in range(columns):
+        fourths[j] /= seconds[j] * seconds[j] + f32(_TINY)
+    return by_row, by_column
+
+
+@njit(nogil=True, cache=True)
+def _orthonormalise(lines: np.ndarray, most: int, faint: float) -> int:
+    """Gram-Schmidt in place, longest remainder first. Returns how many lines are not faint."""
+    squares = np.empty(len(lines), np.float32)
+    for index in range(len(lines)):
+        squares[index] = dot(lines[index], lines[index])
+    floor = faint * squares.max()
+    for done in range(min(most, len(lines))):
+        best = done + squares[done:].argmax()
+        if not squares[best] > floor:
+            return done
+        unit, taken, shrink = lines[done], lines[best], f32(1 / np.sqrt(squares[best]))
+        for j in range(unit.size):
+            value = taken[j] * shrink
+            taken[j] = unit[j]
+            unit[j] = value
+        for other in range(done + 1, len(lines)):
+            line = lines[other]
+            share = dot(line, unit)
+            for j in range(unit.size):
+                line[j] -= share * unit[j]
+            squares[other] = dot(line, line)
+    return min(most, len(lines))
