@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from functools import lru_cache
 from typing import TypeVar
 
 _Value = TypeVar("_Value")
@@ -54,6 +55,7 @@ _ADAPTER_NAME = re.compile(
 )
 
 
+@lru_cache(maxsize=8192)  # each key is asked about twice, and the LoRAs of a stack share theirs
 def split_key(key: str) -> tuple[str, str | None]:
     """The module and the slot. A key with no known ending has no slot."""
     key = _ADAPTER_NAME.sub(r"\1", key)
