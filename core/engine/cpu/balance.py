@@ -15,26 +15,42 @@ from numba import njit
 from .choices import Choices
 from .floats import add32, add_product, f32, i32, tapered, uniform
 
-_TIE_DITHER = 0.1
+_ATTEMPTS = ((1 / 16, 5.0), (0.5, 5.0), (0.9, np.inf))
+"""Dither, and the steepest response that will do. Where steps are all alike, as in GGUF, too many
+elements tip at once for the gains to settle, until dither spreads them out."""
 _GAINS = (2.0**-4, 2.0**16)
 _BISECTIONS = 10
 _SAMPLED_ROWS = 32
-_LINE_PASSES = 3
+_LINE_PASSES = 4
 _WINDOW = 1.25
 """A slope is measured on the elements that swap within this factor of the present gain."""
 _LONGEST_STEP = 0.5
+_TINY = 1e-36
+_RIDGE = 0.02
+"""Holds lines with little of the update near the common gain, as their share is not worth noise."""
 
 
-def balance(choices: Choices, counter: int, costs: np.ndarray, worths: np.ndarray) -> None:
-    """Swap the codes that the gains call for, starting from the nearest.
+def balance(
+    choices: Choices, kept: float, counter: int, costs: np.ndarray, worths: np.ndarray
+) -> None:
+    """Swap the codes that the gains call for, starting from the nearest, which keep `kept`.
 
     Leaves in `costs` how much each element would resist another swap, as half a squared error.
     `worths` is room to work in.
     """
-    rows, columns = costs.shape
-    tipping = costs
-    by_row, by_column = (np.zeros((2, length), np.float32) for length in costs.shape)
-    _find_tipping(choices, counter, tipping, worths, by_row, by_column)
+    # A push that does not taper is the least noisy, but a hard one overdoes the small weights.
+    taper = f32(np.clip(2 * (1 - kept), 0.25, 1))
+    for dither, steepest in _ATTEMPTS:
+        sums = _find_tipping(choices, taper, f32(dither), counter, costs, worths)
+        if gains := _fit_gains(costs, worths, sums, steepest):
+            return _tip(choices, taper, *gains, costs)
+
+
+def _fit_gains(
+    tipping: np.ndarray, worths: np.ndarray, sums: tuple[np.ndarray, np.ndarray], steepest: float
+) -> tuple[np.ndarray, np.ndarray] | None:
+    """The rows' and the columns', or None if kept rises too steeply with the gain's logarithm."""
+    rows, columns = tipping.shape
     row_gains, column_gains = np.ones(rows, np.float32), np.ones(columns, np.float32)
 
     def measured(stride: int) -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
@@ -42,7 +58,7 @@ def balance(choices: Choices, counter: int, costs: np.ndarray, worths: np.ndarra
         lines = _respond(tipping, worths, row_gains, column_gains, stride)
         return [
             (before[0] + moved, slope / (2 * np.log(_WINDOW)), before[1])
-            for before, (moved, slope) in zip((by_row, by_column), lines, strict=True)
+            for before, (moved, slope) in zip(sums, lines, strict=True)
         ]
 
     # An odd stride does not fall on the same row of every attention head.
@@ -56,41 +72,45 @@ def balance(choices: Choices, counter: int, costs: np.ndarray, worths: np.ndarra
         lines = measured(1)
         along, slope, squared = (each.sum(dtype=np.float64) for each in lines[0])
         miss, slope = along / squared, max(slope / squared, 0.02)
+        if slope > steepest:
+            return None
         row_gains *= _factor(miss / slope)
         if done == _LINE_PASSES:
             break
         for gains, (along, own, squared) in zip((row_gains, column_gains), lines, strict=True):
+            logs = np.log(gains)
+            strayed = logs * squared.mean() - (logs * squared).mean()
+            excess = along - miss * squared + _RIDGE * strayed
             # A line has few elements near tipping, so the cell's slope steadies its own.
-            gains *= _factor((along - miss * squared) / (0.7 * own + 0.5 * slope * squared))
-    _tip(choices, row_gains, column_gains, tipping)
+            gains *= _factor(excess / (0.7 * own + 0.5 * slope * squared + _TINY))
+    return row_gains, column_gains
 
 
 def _factor(excess: Any) -> Any:
-    return np.exp(-np.clip(np.nan_to_num(excess), -_LONGEST_STEP, _LONGEST_STEP))
+    return np.exp(-np.clip(excess, -_LONGEST_STEP, _LONGEST_STEP))
 
 
 @njit(nogil=True, cache=True, error_model="numpy")
 def _find_tipping(
     choices: Choices,
+    taper: Any,
+    dither: Any,
     counter: int,
     tipping: np.ndarray,
     worths: np.ndarray,
-    by_row: np.ndarray,
-    by_column: np.ndarray,
-) -> None:
+) -> tuple[np.ndarray, np.ndarray]:
     """The gain at which each element swaps, what that adds to ⟨E, Δ⟩, and for each line ⟨E, Δ⟩
     and ⟨Δ, Δ⟩. An element whose swap goes against the update swaps below that gain."""
     rows, columns = tipping.shape
+    by_row, by_column = np.zeros((2, rows), np.float32), np.zeros((2, columns), np.float32)
     alongs, squares = by_column[0], by_column[1]
     for i in range(rows):
         update, errors, swaps = choices.update[i], choices.errors[i], choices.swaps[i]
         gains, worth, first = tipping[i], worths[i], i32(counter + i * columns)
         for j in range(columns):
             inverse = f32(1) / swaps[j]
-            margin = (
-                f32(0.5) + errors[j] * inverse + f32(_TIE_DITHER) * uniform(add32(first, i32(j)))
-            )
-            gain = f32(1) + margin / tapered(update[j] * inverse)
+            margin = f32(0.5) + errors[j] * inverse + dither * uniform(add32(first, i32(j)))
+            gain = f32(1) + margin * taper / tapered(taper * update[j] * inverse)
             gains[j] = gain if swaps[j] != 0 else f32(np.nan)
         along = squared = f32(0)
         for j in range(columns):
@@ -100,6 +120,7 @@ def _find_tipping(
             alongs[j] += error * delta
             squares[j] += delta * delta
         by_row[0, i], by_row[1, i] = along, squared
+    return by_row, by_column
 
 
 @njit(inline="always")
@@ -137,9 +158,14 @@ def _respond(
 
 @njit(nogil=True, cache=True, error_model="numpy")
 def _tip(
-    choices: Choices, row_gains: np.ndarray, column_gains: np.ndarray, tipping: np.ndarray
+    choices: Choices,
+    taper: Any,
+    row_gains: np.ndarray,
+    column_gains: np.ndarray,
+    tipping: np.ndarray,
 ) -> None:
     """Make the swaps, and turn the tipping points into costs."""
+    untaper, is_tipped = f32(1) / taper, np.empty(column_gains.size, np.bool_)
     for i in range(len(tipping)):
         codes, update, errors = choices.codes[i], choices.update[i], choices.errors[i]
         swaps, turns, points, row_gain = (
@@ -148,11 +174,12 @@ def _tip(
             tipping[i],
             row_gains[i],
         )
-        is_tipped = np.empty(points.size, np.bool_)
         for j in range(points.size):
             gain, swap, point = row_gain * column_gains[j], swaps[j], points[j]
             is_tipped[j] = tipped = _is_tipped(gain, point, swap * update[j])
-            points[j] = swap * swap * abs((point - gain) * tapered(update[j] / swap))
+            points[j] = (
+                swap * swap * abs((point - gain) * tapered(taper * update[j] / swap)) * untaper
+            )
             errors[j] += swap if tipped else f32(0)
             swaps[j] = -swap if tipped else swap
         for j in range(points.size):

@@ -10,9 +10,9 @@ from numba import njit
 from .feedback import dot
 from .floats import add_product, f32
 
-DIRECTIONS = 16
+DIRECTIONS = 20
 _STRESS_RANGE = (0.5, 8.0)
-_ADAPTER, _LEVEL, _MEAN = 3.0, 4.0, 8.0
+_ADAPTER, _LEVEL, _MEAN = 5.0, 3.0, 4.0
 """What an error costs along each kind of direction, beside the 1 that it costs along any."""
 _LINES_PER_DIRECTION = 8
 _SAMPLED_LINES = 32
@@ -36,12 +36,14 @@ def guess_sides(weights: np.ndarray, update: np.ndarray) -> tuple[Side, Side]:
 
 def _side(squares: np.ndarray, kurtosis: np.ndarray, mean: np.ndarray, update: np.ndarray) -> Side:
     # Channels that carry large activations or gradients learn small weights with heavy tails.
-    stress = kurtosis / np.sqrt(np.sqrt(squares))
+    stress = kurtosis**0.8 / np.sqrt(squares)
     stress = np.clip(np.nan_to_num(stress / np.median(stress), nan=1), *_STRESS_RANGE)
 
     count = min(len(update), _SAMPLED_LINES)
     sample = np.ascontiguousarray(update[np.arange(count) * len(update) // count])
     sample /= abs(sample).max() or 1
+    # Training moves busy channels less, so the size of a line's update says little about it.
+    sample /= np.sqrt(np.square(sample).sum(0) + _FAINT)
     adapter = sample[: _orthonormalise(sample, DIRECTIONS - 2, _FAINT)] * _ADAPTER**0.5
     # After ReLU or GELU all inputs lean one way. Before them, weights lean against the mean input.
     level = np.full(stress.size, (_LEVEL / stress.size) ** 0.5)
