@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from numba import njit
 
+from ..rounding import Tally
 from .choices import Choices
 from .floats import add32, add_product, f32, i32, tapered, uniform
 
@@ -25,25 +26,26 @@ _LINE_PASSES = 4
 _WINDOW = 1.25
 """A slope is measured on the elements that swap within this factor of the present gain."""
 _LONGEST_STEP = 0.5
-_TINY = 1e-36
 _RIDGE = 0.02
 """Holds lines with little of the update near the common gain, as their share is not worth noise."""
 
 
 def balance(
-    choices: Choices, kept: float, counter: int, costs: np.ndarray, worths: np.ndarray
+    choices: Choices, nearest: Tally, counter: int, costs: np.ndarray, worths: np.ndarray
 ) -> None:
-    """Swap the codes that the gains call for, starting from the nearest, which keep `kept`.
+    """Swap the codes that the gains call for, starting from the nearest, with this tally.
 
     Leaves in `costs` how much each element would resist another swap, as half a squared error.
     `worths` is room to work in.
     """
     # A push that does not taper is the least noisy, but a hard one overdoes the small weights.
-    taper = f32(np.clip(2 * (1 - kept), 0.25, 1))
+    taper = f32(np.clip(2 * (1 - nearest.kept), 0.25, 1))
     for dither, steepest in _ATTEMPTS:
         sums = _find_tipping(choices, taper, f32(dither), counter, costs, worths)
-        if gains := _fit_gains(costs, worths, sums, steepest):
-            return _tip(choices, taper, *gains, costs)
+        # A base that is being narrowed brings its own dither.
+        if gains := _fit_gains(costs, worths, sums, steepest if nearest.noise < 2 else np.inf):
+            _tip(choices, taper, *gains, costs)
+            return
 
 
 def _fit_gains(
@@ -78,11 +80,10 @@ def _fit_gains(
         if done == _LINE_PASSES:
             break
         for gains, (along, own, squared) in zip((row_gains, column_gains), lines, strict=True):
-            logs = np.log(gains)
-            strayed = logs * squared.mean() - (logs * squared).mean()
-            excess = along - miss * squared + _RIDGE * strayed
+            logs, ridge = np.log(gains), _RIDGE * squared.mean()
+            excess = along - miss * squared + ridge * logs - _RIDGE * (logs * squared).mean()
             # A line has few elements near tipping, so the cell's slope steadies its own.
-            gains *= _factor(excess / (0.7 * own + 0.5 * slope * squared + _TINY))
+            gains *= _factor(excess / (0.7 * own + 0.5 * slope * squared + ridge))
     return row_gains, column_gains
 
 

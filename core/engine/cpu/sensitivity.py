@@ -31,10 +31,11 @@ class Side(NamedTuple):
 def guess_sides(weights: np.ndarray, update: np.ndarray) -> tuple[Side, Side]:
     """For rows and for columns. They are treated alike, since either may be the inputs."""
     by_row, by_column = _moments(weights)
-    return _side(*by_row, update.T), _side(*by_column, update)
+    return _side(by_row, update.T), _side(by_column, update)
 
 
-def _side(squares: np.ndarray, kurtosis: np.ndarray, mean: np.ndarray, update: np.ndarray) -> Side:
+def _side(moments: np.ndarray, update: np.ndarray) -> Side:
+    squares, kurtosis, mean = moments
     # Channels that carry large activations or gradients learn small weights with heavy tails.
     stress = kurtosis**0.8 / np.sqrt(squares)
     stress = np.clip(np.nan_to_num(stress / np.median(stress), nan=1), *_STRESS_RANGE)
