@@ -55,7 +55,7 @@ def round_best(
 
     with np.errstate(all="ignore"):  # lines may be all zeros
         sides = guess_sides(spare, choices.update)
-        balance(choices, nearest, counter, costs, spare)
+        balance(choices, nearest, grid.dtype is DType.I8, counter, costs, spare)
     _clear(CpuLane(lane.ledger), choices, costs, sides, nearest.update_squared)
     along, squared = feedback.sums(choices.errors, choices.update)
     shaped = nearest._replace(error_along=along, error_squared=squared)

@@ -1,4 +1,4 @@
-"""How close a model fused in scaled fp8 stays to the exactly fused one, in its predictions.
+"""How close a model fused in scaled fp8 or Q8_0 stays to the exactly fused one, in its predictions.
 
 python -m tests.benchmarks.bench_fidelity [--seeds 5] [--plot docs/images/rounding.svg]
 """
@@ -16,6 +16,7 @@ from tensorweld.core import fuse
 from tests.benchmarks.fidelity_texts import MEASURED, TRAINED
 from tests.benchmarks.harness import check_target, scratch_folder
 from tests.core.quantised.conventions import CONVENTIONS
+from tests.core.quantised.gguf_files import Type, read_gguf, values_of, write_gguf
 
 RANK = 16
 STRENGTHS = (0.3, 1.0)
@@ -27,7 +28,6 @@ FP8 = CONVENTIONS["comfy-old"]
 class Case:
     """`weights` are [out, in] views of the model's parameters, and `factors` their (up, down)."""
 
-    title: str
     model: torch.nn.Module
     tokens: list[torch.Tensor]
     weights: list[torch.Tensor]
@@ -64,15 +64,15 @@ def smollm2():
     for key, weight in weights.items():
         left, sizes, right = torch.svd_lowrank(tuned[key] - weight, 2 * RANK, niter=4)
         factors.append(((left * sizes)[:, :RANK], right.T[:RANK]))
-    return Case("SmolLM2-135M", model, tokenise(name, MEASURED), [*weights.values()], factors)
+    return Case(model, tokenise(name, MEASURED), [*weights.values()], factors)
 
 
-def gpt2():
-    """With a LoRA that peft trains on a ship's log. No method was tuned on this model."""
-    name = "openai-community/gpt2"
+def trained(name, layers, is_transposed=False):
+    """With a LoRA that peft trains on a ship's log."""
     torch.manual_seed(0)
-    layers = ["c_attn", "c_proj", "c_fc"]
-    config = LoraConfig(r=RANK, lora_alpha=RANK, target_modules=layers, fan_in_fan_out=True)
+    config = LoraConfig(
+        r=RANK, lora_alpha=RANK, target_modules=layers, fan_in_fan_out=is_transposed
+    )
     tuned, texts = get_peft_model(load(name), config), tokenise(name, TRAINED)
     optimiser = torch.optim.AdamW([each for each in tuned.parameters() if each.requires_grad], 1e-3)
     for tokens in texts * 10:
@@ -80,36 +80,80 @@ def gpt2():
         optimiser.step()
         optimiser.zero_grad()
     adapted = [each for each in tuned.modules() if hasattr(each, "lora_A")]
-    weights = [each.base_layer.weight.data.T for each in adapted]
+    weights = [each.base_layer.weight.data for each in adapted]
+    weights = [each.T for each in weights] if is_transposed else weights
     factors = [(e.lora_B.default.weight.data, e.lora_A.default.weight.data) for e in adapted]
-    return Case("GPT-2", tuned.unload().eval(), tokenise(name, MEASURED), weights, factors)
+    return Case(tuned.unload().eval(), tokenise(name, MEASURED), weights, factors)
 
 
-def measure(case, seeds, folder):
+def gpt2():
+    return trained("openai-community/gpt2", ["c_attn", "c_proj", "c_fc"], is_transposed=True)
+
+
+def pythia():
+    """Held out from the tuning for fp8."""
+    layers = ["query_key_value", "dense", "dense_h_to_4h", "dense_4h_to_h"]
+    return trained("EleutherAI/pythia-160m", layers)
+
+
+class ScaledFp8:
+    suffix = ".safetensors"
+
+    def write(self, path, weights):
+        save_file(FP8.quantise(weights), path)
+
+    def read(self, path, modules):
+        tensors = load_file(path)
+        return (tensors[f"{m}.weight"].float() * tensors[f"{m}.scale_weight"] for m in modules)
+
+
+class Q8:
+    suffix = ".gguf"
+
+    def write(self, path, weights):
+        write_gguf(path, "flux", {key: (weight, Type.Q8_0) for key, weight in weights.items()})
+
+    def read(self, path, modules):
+        tensors = read_gguf(path)
+        return (values_of(tensors[f"{m}.weight"]) for m in modules)
+
+
+CASES = {
+    "SmolLM2-135M, fp8": (smollm2, ScaledFp8()),
+    "GPT-2, fp8": (gpt2, ScaledFp8()),
+    "Pythia-160M, fp8": (pythia, ScaledFp8()),
+    "SmolLM2-135M, Q8_0": (smollm2, Q8()),
+    "Pythia-160M, Q8_0": (pythia, Q8()),
+}
+
+
+def measure(title, seeds, folder):
     """KL by strength and rounding, for each seed."""
+    make, storage = CASES[title]
+    case = make()
     modules = [f"blocks.{index}.linear" for index in range(len(case.weights))]
     weights = {f"{m}.weight": w.contiguous() for m, w in zip(modules, case.weights, strict=True)}
-    stored, lora = FP8.quantise(weights), {}
+    lora = {}
     for module, (up, down) in zip(modules, case.factors, strict=True):
         lora |= {f"{module}.lora_B.weight": up, f"{module}.lora_A.weight": down}
-    model, out = folder / "model.safetensors", folder / "out.safetensors"
-    save_file(stored, model)
+    model, out = folder / f"model{storage.suffix}", folder / f"out{storage.suffix}"
+    storage.write(model, weights)
 
-    def decoded(tensors):
-        return (tensors[f"{m}.weight"].float() * tensors[f"{m}.scale_weight"] for m in modules)
+    def decoded(path):
+        return storage.read(path, modules)
 
     results = {}
     for strength in STRENGTHS:
-        pairs = zip(decoded(stored), case.factors, strict=True)
+        pairs = zip(decoded(model), case.factors, strict=True)
         exact = case.predict(base + strength * up @ down for base, (up, down) in pairs)
-        print(f"\n{case.title} at strength {strength}")
-        print(f"  {'no LoRA':<12}{divergence(exact, case.predict(decoded(stored))):.5f}")
+        print(f"\n{title} at strength {strength}")
+        print(f"  {'no LoRA':<12}{divergence(exact, case.predict(decoded(model))):.5f}")
         for rounding in ROUNDINGS:
             found = results[strength, rounding] = []
             for seed in range(1 if rounding == "nearest" else seeds):
                 options = {"rounding": rounding, "seed": seed, "force": True}
                 fidelity = fuse(model, [(lora, strength)], out, **options).fidelity
-                found.append(divergence(exact, case.predict(decoded(load_file(out)))))
+                found.append(divergence(exact, case.predict(decoded(out))))
             print(
                 f"  {rounding:<12}{statistics.mean(found):.5f} ({min(found):.5f}-{max(found):.5f})"
                 f"  kept {fidelity.kept:.3f}  noise {fidelity.noise:.2f}",
@@ -127,7 +171,7 @@ def plot(results, path):
 
     pyplot.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 10}
     figure, axes = pyplot.subplots(
-        len(results), len(STRENGTHS), figsize=(8, 4), layout="constrained"
+        len(results), len(STRENGTHS), figsize=(8, 1.8 * len(results)), layout="constrained"
     )
     for row, (title, found) in zip(axes, results.items(), strict=True):
         for panel, strength in zip(row, STRENGTHS, strict=True):
@@ -150,10 +194,9 @@ def main():
     parser.add_argument("--plot")
     arguments = parser.parse_args()
     results = {}
-    for make in (smollm2, gpt2):
+    for title in CASES:
         with scratch_folder() as folder:
-            case = make()
-            results[case.title] = measure(case, arguments.seeds, folder)
+            results[title] = measure(title, arguments.seeds, folder)
     if arguments.plot:
         plot(results, arguments.plot)
 

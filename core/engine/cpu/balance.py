@@ -19,6 +19,7 @@ from .floats import add32, add_product, f32, i32, tapered, uniform
 _ATTEMPTS = ((1 / 16, 5.0), (0.5, 5.0), (0.9, np.inf))
 """Dither, and the steepest response that will do. Where steps are all alike, as in GGUF, too many
 elements tip at once for the gains to settle, until dither spreads them out."""
+_MOSTLY_KEPT = 0.95
 _GAINS = (2.0**-4, 2.0**16)
 _BISECTIONS = 10
 _SAMPLED_ROWS = 32
@@ -31,16 +32,25 @@ _RIDGE = 0.02
 
 
 def balance(
-    choices: Choices, nearest: Tally, counter: int, costs: np.ndarray, worths: np.ndarray
+    choices: Choices,
+    nearest: Tally,
+    is_even: bool,
+    counter: int,
+    costs: np.ndarray,
+    worths: np.ndarray,
 ) -> None:
     """Swap the codes that the gains call for, starting from the nearest, with this tally.
+
+    `is_even` means that steps do not grow with the values.
 
     Leaves in `costs` how much each element would resist another swap, as half a squared error.
     `worths` is room to work in.
     """
     # A push that does not taper is the least noisy, but a hard one overdoes the small weights.
     taper = f32(np.clip(2 * (1 - nearest.kept), 0.25, 1))
-    for dither, steepest in _ATTEMPTS:
+    # On an even grid, only dither gives the smaller elements of the update their chance.
+    first = 1 if is_even and nearest.kept < _MOSTLY_KEPT and nearest.noise < 2 else 0
+    for dither, steepest in _ATTEMPTS[first:]:
         sums = _find_tipping(choices, taper, f32(dither), counter, costs, worths)
         # A base that is being narrowed brings its own dither.
         if gains := _fit_gains(costs, worths, sums, steepest if nearest.noise < 2 else np.inf):
