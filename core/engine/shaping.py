@@ -17,6 +17,7 @@ from .cpu.balance import balance
 from .cpu.choices import Choices, among_floats, among_levels
 from .cpu.lane import KERNEL_GRIDS, CpuLane
 from .cpu.sensitivity import Side, guess_sides
+from .cpu.transpose import copy_turned
 from .lane import Codes, Lane
 from .rounding import TOLERANCE, Pass, Tally
 
@@ -67,13 +68,18 @@ def _clear(
 ) -> None:
     """Take error out of the sides' directions. `squared` is ⟨Δ, Δ⟩."""
     rows, columns = sides
-    across = host.matmul(choices.errors, (columns.directions * columns.stress).T)
+    across = host.matmul(choices.errors, _turned(columns.directions * columns.stress))
     down = host.matmul(rows.directions * rows.stress, choices.errors)
-    by_row = np.hstack([across * rows.stress[:, None], rows.directions.T])
-    by_column = np.hstack([columns.directions.T, (down * columns.stress).T])
-    by_row, by_column = np.ascontiguousarray(by_row), np.ascontiguousarray(by_column)
+    by_row = _turned(np.vstack([_turned(across) * rows.stress, rows.directions]))
+    by_column = _turned(np.vstack([columns.directions, down * columns.stress]))
     along, _ = feedback.sums(choices.errors, choices.update)
     for weight in _WEIGHTS:
-        slopes = host.matmul(by_row, by_column.T)
+        slopes = host.matmul(by_row, _turned(by_column))
         lines = ((rows.stress, columns.stress), by_row, by_column)
         along = feedback.sweep(choices, costs, slopes, *lines, weight, along, _PULL / squared)
+
+
+def _turned(matrix: np.ndarray) -> np.ndarray:
+    out = np.empty(matrix.shape[::-1], np.float32)
+    copy_turned(out, matrix.T)
+    return out
