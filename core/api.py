@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 from .adapters import open_adapter
-from .aoa import collector_paused
+from .collector import collector_paused
 from .dtypes import dtype_label
 from .engine.executor import execute, rehearse
 from .engine.report import Report

@@ -1,6 +1,5 @@
 """The AOA language: how one checkpoint's tensors are made from another's. See docs/aoa.md."""
 
-from .collector import collector_paused
 from .errors import AoaError
 from .lexer import ATTRIBUTES, FUSED_FLAGS, Token, quote, tokens
 from .namespace import TensorLike
@@ -20,7 +19,6 @@ __all__ = [
     "TensorLike",
     "Token",
     "box_text",
-    "collector_paused",
     "destinations_of",
     "evaluate",
     "parse",

@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from string import ascii_letters
 
+from ..collector import collector_paused
 from ..errors import RefusalError
 from .attributes import Attribute, integer, read_options
-from .collector import collector_paused
 from .errors import AoaError, TokenError
 from .lexer import FUSED_FLAGS, QUOTES, words
 from .limits import (

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from functools import lru_cache
 from math import prod
 
+from ..collector import collector_paused
 from ..dtypes import DType
 from ..errors import RefusalError
 from ..geometry import Box, Mosaic, Piece, Shape, box_shape, invert, row_major_strides, whole_box
-from .collector import collector_paused
 from .errors import nearest
 from .namespace import TensorLike
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
+from ..collector import collector_paused
 from ..dtypes import DType
 from ..errors import RefusalError
 from ..geometry import Mosaic, Shape
-from .collector import collector_paused
 from .degrees import SourceDegree
 from .errors import AoaError, nearest
 from .interpreter import Interpreter

@@ -7,7 +7,7 @@ from typing import Unpack
 
 import torch
 
-from ..aoa import collector_paused
+from ..collector import collector_paused
 from ..errors import RefusalError
 from ..families import Model
 from ..plan.planner import LoraSource, plan_recipe

@@ -11,11 +11,16 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 
 from ..dtypes import DType
-from ..engine.arrays import code_type
+from ..engine.arrays import as_codes
 from ..engine.lane import Codes, Lane
 from ..errors import RefusalError
 from ..geometry import Shape
+from ..storage.direct import PAGE
 from ..storage.staging import Destination
+from ..storage.writing import FileWriter
+
+_DIRECT_FROM = 256 * 1024
+"""Larger tensors get pages of their own, which bypass the page cache."""
 
 
 class Spilled(NamedTuple):
@@ -27,28 +32,37 @@ class Spilled(NamedTuple):
 class Spill:
     def __init__(self, stream: BinaryIO, asked: DType | None, usual: DType) -> None:
         self._stream, self._asked, self._usual = stream, asked, usual
-        self._lock = threading.Lock()
+        self._direct = FileWriter(Path(stream.name))
+        self._lock, self._size = threading.Lock(), 0
 
     def put(self, lane: Lane, values: np.ndarray, *, exactly: bool = False) -> Spilled:
         """In the job's type, or in fp32 where that would clip, or by default lose exactness."""
         flat, dtype = np.ascontiguousarray(values).reshape(-1), self._asked or self._usual
         if not lane.is_finite(flat):
             raise RefusalError("a factor is too large to compute", remedy="Check the strengths.")
-        codes = Codes(np.empty(len(flat), code_type(dtype)), dtype)
-        fits = not lane.round(Codes(flat, DType.F32), None, codes, "nearest", 0).clipped
-        if fits and exactly and not self._asked:
-            lane.decode(codes, decoded := lane.scratch("spilled", len(flat)))
-            fits = np.array_equal(decoded, flat)
-        return self._append(values.shape, codes if fits else Codes(flat, DType.F32))
+        pages = lane.buffer("spilled", flat.nbytes + PAGE)
+        codes = Codes(as_codes(pages[: dtype.nbytes(flat.size)], dtype), dtype)
+        tally = lane.round(Codes(flat, DType.F32), None, codes, "nearest", 0)
+        if tally.clipped or (tally.error_squared and exactly and not self._asked):
+            dtype, pages[: flat.nbytes] = DType.F32, flat.view(np.uint8)
+        size = dtype.nbytes(flat.size)
+        if size < _DIRECT_FROM:
+            return Spilled(values.shape, dtype, self._append(pages[:size]))
+        size += -size % PAGE
+        with self._lock:
+            offset = self._size + -self._size % PAGE
+            self._size = offset + size
+        self._direct.write(offset, size, pages)
+        return Spilled(values.shape, dtype, offset)
 
     def number(self, value: float) -> Spilled:
-        return self._append((), Codes(np.array([value], np.float32), DType.F32))
+        return Spilled((), DType.F32, self._append(np.array([value], np.float32)))
 
-    def _append(self, shape: Shape, codes: Codes) -> Spilled:
+    def _append(self, data: np.ndarray) -> int:
         with self._lock:
-            offset = self._stream.tell()
-            self._stream.write(codes.array.data)
-        return Spilled(shape, codes.dtype, offset)
+            offset = self._stream.seek(self._size)
+            self._size += self._stream.write(data.data)
+        return offset
 
 
 class _UnwantedError(Exception): ...

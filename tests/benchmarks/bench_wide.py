@@ -16,6 +16,7 @@ from tests.benchmarks.harness import (
     TENSORWELD,
     check_target,
     copy_command,
+    print_timings,
     scratch_folder,
     time_commands,
 )
@@ -76,13 +77,24 @@ def bench_rows(options):
 def bench_scaling(options):
     sizes = (options.gigabytes / 4, options.gigabytes * 2.5)
     (small, before), (large, after) = (
-        time_case("bf16", size, options.repeats, ["command"]) for size in sizes
+        time_case("odd_sizes", size, options.repeats, ["command"]) for size in sizes
     )
     before, after = before["command"], after["command"]
     print(f"\nFrom {small / 1e9:.1f} to {large / 1e9:.1f} GB")
     return [
         check_target("times the time", after.seconds / before.seconds, at_most=10),
         check_target("times the memory", after.peak_bytes / before.peak_bytes, at_most=1.1),
+    ]
+
+
+def bench_full_size(options):
+    """It needs 48 GB of disk, and the peer would need 24 GB of memory."""
+    size, timings = time_case("bf16", 24, 1, [*options.interfaces, "copy"])
+    print_timings(f"The whole of Flux, {size / 1e9:.1f} GB", timings)
+    copy = timings.pop("copy").seconds
+    return [
+        check_target("times cp", max(t.seconds for t in timings.values()) / copy, at_most=1.25),
+        check_target("GB of memory", max(t.peak_bytes for t in timings.values()) / 1e9, at_most=1),
     ]
 
 
@@ -97,11 +109,13 @@ def bench_short_jobs(options):
 
 
 def main():
-    parts = {"scaling": bench_scaling, "inspect": bench_short_jobs}
+    parts = {"scaling": bench_scaling, "inspect": bench_short_jobs, "full_size": bench_full_size}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gigabytes", type=float, default=2)
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--only", nargs="+", choices=[*NAMES, *parts], default=[*NAMES, *parts])
+    parser.add_argument(
+        "--only", nargs="+", choices=[*NAMES, *parts], default=[*NAMES, *parts][:-1]
+    )
     parser.add_argument("--interfaces", nargs="+", choices=INTERFACES, default=INTERFACES)
     options = parser.parse_args()
     os.environ.setdefault("QT_QPA_PLATFORM", "offscreen")

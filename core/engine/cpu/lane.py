@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...adapters.update import Factors
+from ...collector import collector_paused
 from ...dtypes import GRIDS, DType
 from ..lane import Codes, Lane, Product
 from ..rounding import Pass, Tally, round_tile
@@ -20,6 +21,7 @@ KERNEL_GRIDS = {dtype: tuple(GRIDS.get(dtype, GRIDS[DType.BF16])) for dtype in (
 
 
 @cache
+@collector_paused()
 def kernels() -> tuple[ModuleType, ModuleType]:
     from . import floats, product
 
