@@ -169,6 +169,7 @@ def run(
     return run_tool(job, dry_run=options.get("dry_run", False), **running)
 
 
+@collector_paused()
 def job_again(
     source: Location,
     output: Location | None,

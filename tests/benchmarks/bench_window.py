@@ -158,7 +158,7 @@ def measure(folder):
 
         listed = timed(lambda w=window: w.library_switch.setChecked(True), is_listed)
         results += [check_target(f"ms to the library's {label}", listed, at_most=limit)]
-        settle(window, 600)
+        settle(window)
         window.library_switch.setChecked(False)
         window.close()
     return all(results)
