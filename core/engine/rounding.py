@@ -61,7 +61,7 @@ class Tally(NamedTuple):
     clipped: int = 0
 
     def plus(self, other: Tally) -> Tally:
-        return Tally(*map(add, self, other))
+        return Tally._make(map(add, self, other))
 
     @property
     def kept(self) -> float:

@@ -312,7 +312,7 @@ def multiply_add_and_round(
         if down_low is not None:
             delta = tl.dot(up_high, tl.load(down_low + place, held, other=0.0), delta)
         if WIDE_UP:
-            delta = tl.dot(up_low, down_high, delta)
+            delta = tl.dot(up_low, down_high, delta)  # pyright: ignore[reportPossiblyUnboundVariable]
         minus = tl.fma(tl.dot(up_high, down_high, delta), 0.0 - scale, 0.0)
         code, miss, mark = _settle(before, minus, counter + index, push, dither, GRID, MODE)
         tl.store(out + index, code.to(out.dtype.element_ty), mask=inside)
