@@ -115,8 +115,11 @@ def test_the_scripts_exist(page):
     text = page.read_text("utf-8")
     modules = re.findall(r"python -m (tests\.[\w.]*[a-z])\b(?!\.[A-Z])", text)
     scripts = re.findall(r"python (\S+\.py)", text)
-    for path in (*scripts, *(f"{name.replace('.', '/')}.py" for name in modules)):
+    for path in scripts:
         assert (ROOT / path).exists(), path
+    for name in modules:
+        path = ROOT / name.replace(".", "/")
+        assert path.with_suffix(".py").exists() or (path / "__main__.py").exists(), name
 
 
 def options_of(command):

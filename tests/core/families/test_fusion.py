@@ -173,7 +173,11 @@ def test_lora_of_the_language_model_alone_fits_its_vision_language_model(fuse):
     factors, patched = random_factors(text)
     tower = {"vision_tower.vision_model.post_layernorm.weight": torch.ones(4)}
 
-    fused = fuse(prefixed("language_model.", text) | tower, dotted("base_model.model.", factors))
+    lora = dotted("base_model.model.", factors)
+    for key in [key for key in lora if "lora_A" in key]:  # with no config, a file needs its alphas
+        lora[key.replace("lora_A.weight", "alpha")] = torch.tensor(float(len(lora[key])))
+
+    fused = fuse(prefixed("language_model.", text) | tower, lora)
 
     assert_close(fused, prefixed("language_model.", patched) | tower)
 

@@ -72,14 +72,15 @@ def test_a_missing_shard_is_refused(model, tmp_path, missing):
 
 
 _SAVE_SHARDED = """
-import sys, torch, torch.distributed.checkpoint as dcp
+import os, sys, torch, torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
 mesh = init_device_mesh("cpu", (2,))
 places = {"up.weight": Shard(0), "down.weight": Shard(1), "b": Replicate()}
 tensors = {k: distribute_tensor(v, mesh, [places[k]]) for k, v in load_file(sys.argv[1]).items()}
 dcp.save(tensors, storage_writer=dcp.HuggingFaceStorageWriter(sys.argv[2], save_distributed=True))
-torch.distributed.destroy_process_group()
+torch.distributed.barrier()
+os._exit(0)  # the mesh keeps gloo's threads alive, and they can abort an orderly exit
 """
 
 
