@@ -1,6 +1,5 @@
 """A 46 GB model, in a process whose address space is too small to map it."""
 
-import json
 import subprocess
 import sys
 
@@ -9,6 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.support.measures import assert_accurate
+from tests.support.sparse import write_after_padding
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_AS and sparse files")
 
@@ -44,15 +44,7 @@ window.close()
 def test_a_weight_at_the_far_end_is_fused(script, tmp_path, request):
     generator = torch.Generator().manual_seed(0)
     weight, down, up = (torch.randn(s, generator=generator) for s in ((8, 8), (2, 8), (8, 2)))
-    header = {
-        "padding": {"dtype": "U8", "shape": [PADDING], "data_offsets": [0, PADDING]},
-        "last.weight": {"dtype": "F32", "shape": [8, 8], "data_offsets": [PADDING, PADDING + 256]},
-    }
-    text = json.dumps(header).encode()
-    with (tmp_path / "huge.safetensors").open("wb") as stream:
-        stream.write(len(text).to_bytes(8, "little") + text)
-        stream.seek(PADDING, 1)
-        stream.write(weight.numpy().tobytes())
+    write_after_padding(tmp_path / "huge.safetensors", "padding", PADDING, weight)
     save_file({"last.lora_A.weight": down, "last.lora_B.weight": up}, tmp_path / "lora.safetensors")
     (tmp_path / "drop.aoa").write_text("padding -> _")  # the output would not be sparse
 

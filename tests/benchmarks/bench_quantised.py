@@ -4,7 +4,6 @@ python -m tests.benchmarks.bench_quantised [--size 4GB]
 """
 
 import argparse
-import subprocess
 import sys
 from math import prod
 
@@ -16,6 +15,7 @@ from tests.benchmarks.harness import (
     check_target,
     copy_command,
     print_timings,
+    run_untimed,
     scratch_folder,
     time_commands,
     write_random_model,
@@ -70,8 +70,7 @@ def main():
             return [*TENSORWELD, "fuse", model, "-l", lora, "-o", out, *options]
 
         def converted(name, dtype):
-            command = [*TENSORWELD, "convert", wide, "-o", folder / name, "--dtype", dtype]
-            subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+            run_untimed("convert", wide, "-o", folder / name, "--dtype", dtype)
             return folder / name
 
         print(f"{sum(map(prod, shapes.values())):,} weights, one LoRA of rank 32 and 1%")

@@ -85,6 +85,11 @@ def time_call(function, repeats=5):
     return statistics.median(seconds)
 
 
+def run_untimed(*words):
+    """Run a Tensorweld command to prepare a benchmark."""
+    subprocess.run([*TENSORWELD, *map(str, words)], check=True, stdout=subprocess.DEVNULL)
+
+
 def copy_command(source, output):
     return ["sh", "-c", 'cp --reflink=never "$0" "$1" && sync "$1"', source, output]
 

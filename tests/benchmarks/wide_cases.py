@@ -1,6 +1,5 @@
 """The inputs and jobs of `bench_wide`. Each case writes its files and says how to run the job."""
 
-import subprocess
 import sys
 from dataclasses import dataclass, field
 from math import prod
@@ -8,7 +7,7 @@ from pathlib import Path
 
 from safetensors.torch import save_file
 
-from tests.benchmarks.harness import TENSORWELD, write_random_model
+from tests.benchmarks.harness import run_untimed, write_random_model
 from tests.support.flux import flux_shapes, random_lora
 
 _WIDTHS = {"float32": 4, "float8_e4m3fn": 1}
@@ -77,8 +76,7 @@ class Cases:
         model = self._model(shapes, "bfloat16" if dtype == "fp8-scaled" else dtype)
         if dtype == "fp8-scaled":
             wide, model = model, self.folder / "scaled.safetensors"
-            command = [*TENSORWELD, "convert", wide, "-o", model, "--dtype", dtype]
-            subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+            run_untimed("convert", wide, "-o", model, "--dtype", dtype)
             wide.unlink()
         loras = self._loras(shapes, ranks, where)
         words = ["fuse", model, *(word for path in loras for word in ("-l", f"{path}:0.8"))]
@@ -92,8 +90,7 @@ class Cases:
     def _tuned_pair(self, gigabytes):
         job = self._fuse(flux_like(gigabytes), ranks=(64,))
         tuned = self.folder / "tuned.safetensors"
-        command = [*TENSORWELD, *job.words, "-o", tuned]
-        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+        run_untimed(*job.words, "-o", tuned)
         return job.inputs[0], tuned
 
     def _full_size_loras(self, *ranks):

@@ -12,7 +12,7 @@ import numpy as np
 from ...adapters.update import Factors
 from ...collector import collector_paused
 from ...dtypes import GRIDS, DType
-from ..lane import Codes, Lane, Product
+from ..lane import Codes, Lane, Product, expanded
 from ..rounding import Pass, Tally, round_tile
 
 NO_UPDATE = np.empty(0, np.float32)
@@ -93,8 +93,7 @@ class CpuLane(Lane):
             return Tally()
         if update is None:
             update, rounding = NO_UPDATE, "nearest"
-        elif isinstance(update, Product):
-            update = self.expand(update)
+        update = expanded(self, update)
         if out.dtype is DType.F32:
             return Tally(*floats.add_wide(base.array, base_grid, update, out.array))
 

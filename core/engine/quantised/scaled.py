@@ -126,7 +126,8 @@ class ScaledEncoder:
         reach = np.zeros((2, len(bands), groups.grid[1]), np.float32)
         old = Scales(*(each[bands.start : bands.stop] for each in self._old(lane)))
         safe = safe_reach(self._codec, old)
-        bounds = [inf if np.isnan(safe).all() else exact.bound(lane, cell) for cell in cells]
+        may_keep = not np.isnan(safe).all()
+        bounds = [exact.bound(lane, cell) if may_keep else inf for cell in cells]
         if exact.is_scaled_run and np.all(self._top(old) + np.max(bounds) <= safe):
             return reach
         stored = exact.read(lane, cells)

@@ -1,10 +1,11 @@
-import json
 import subprocess
 import sys
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+
+from tests.support.sparse import write_after_padding
 
 LIMITED_FUSE = """
 import mmap, resource
@@ -22,15 +23,7 @@ with open("m.sft", "rb") as file:
 @pytest.mark.skipif(sys.platform != "linux", reason="needs sparse files and an address limit")
 def test_a_file_too_big_to_map_is_fused(tmp_path):
     gap, weight = 46 * 10**9, torch.arange(32.0).reshape(4, 8)
-    entries = {
-        "huge": {"dtype": "U8", "shape": [gap], "data_offsets": [0, gap]},
-        "last.weight": {"dtype": "F32", "shape": [4, 8], "data_offsets": [gap, gap + 128]},
-    }
-    header = json.dumps(entries).encode()
-    with (tmp_path / "m.sft").open("wb") as stream:
-        stream.write(len(header).to_bytes(8, "little") + header)
-        stream.seek(8 + len(header) + gap)
-        stream.write(weight.numpy().tobytes())
+    write_after_padding(tmp_path / "m.sft", "huge", gap, weight)
     factors = {"last.lora_A.weight": torch.ones(2, 8), "last.lora_B.weight": torch.ones(4, 2)}
     save_file(factors, tmp_path / "l.sft")
     # Only the end of the huge tensor is written, or the test would need that much disk.
