@@ -33,9 +33,9 @@ class Tensor(NamedTuple):
 
     def matrix(self, context: Context, rows: slice | None = None) -> Array:
         """These rows of it, flattened after axis 0."""
-        if not self.stored.shape:
-            rows = None
-        return context.load(self.key, self.stored, rows).reshape(-1, self.matrix_shape[1])
+        key, stored = self
+        values = context.load(key, stored, rows if stored.shape else None)
+        return values if len(stored.shape) == 2 else values.reshape(-1, self.matrix_shape[1])
 
 
 class Layer(NamedTuple):

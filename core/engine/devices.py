@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 import shutil
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -163,18 +162,8 @@ def _usable_cores() -> int:
     )
 
 
-def factor_bytes(plan: Plan) -> Counter[str]:
-    """For each patched tensor, what its factors take as loaded and as stacked."""
-    sizes: Counter[str] = Counter()
-    for patch in plan.patches:
-        shape = patch.frame.shape
-        for key in patch.frame.sources:
-            sizes[key] += 8 * (patch.operation.rank or 0) * (sum(shape[:1]) + prod(shape[1:]))
-    return sizes
-
-
 def _factor_room(plan: Plan, tile: int) -> tuple[int, int]:
     """Room for the factors in use: those of two large tensors, and a small one's for each lane."""
-    sizes, tensors = factor_bytes(plan), plan.model.checkpoint.tensors
+    sizes, tensors = plan.factor_bytes, plan.model.checkpoint.tensors
     shares = (size * tile // max(tile, prod(tensors[key].shape)) for key, size in sizes.items())
     return 2 * max(sizes.values(), default=0), max(shares, default=0)

@@ -17,7 +17,7 @@ from ..plan.plan import OutputFile, Plan
 from ..storage import InputFile
 from ..storage.direct import PAGE
 from ..storage.writing import FileWriter, preallocate
-from .devices import Device, check_resources, choose_device, cpu_device, factor_bytes
+from .devices import Device, check_resources, choose_device, cpu_device
 from .lane import DeviceFullError, Lane
 from .ledger import DISK
 from .report import Report, describe, make_report
@@ -110,7 +110,7 @@ def _write_share(plan: Plan, device: Device, monitor: Monitor, team: Team, total
     """Write this rank's stretch of the output's data."""
     patches = PatchIndex(plan.model.checkpoint.tensors, plan.patches)
     tiler = Tiler(patches, device.sizes, plan.recipe.rounding, plan.recipe.seed)
-    destination, factors = plan.destination, factor_bytes(plan)
+    destination, factors = plan.destination, plan.factor_bytes
     writers = [FileWriter(destination.staged / file.name) for file in plan.files]
 
     def tasks() -> Iterator[Task]:

@@ -13,6 +13,7 @@ from ..errors import RefusalError
 from ..plan.plan import Plan
 from ..storage import MemoryTensor
 from .arrays import Array, tensor_codes
+from .cpu.lane import CpuLane
 from .devices import Device, choose_device
 from .gpu.batches import batches
 from .lane import DeviceFullError, Lane
@@ -69,7 +70,7 @@ class TensorFiller:
         return self._rings[place]
 
     def _tasks(self, targets: dict[str, Any], tiler: Tiler, device: Device) -> Iterator[Task]:
-        if device.lane(self._ledger).xp is torch:
+        if device.lane is not CpuLane:
             yield from batches(self._plan.outputs, targets, tiler, device.lanes)
         for key, target in targets.items():
             mosaic = self._plan.outputs[key]

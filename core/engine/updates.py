@@ -17,7 +17,7 @@ from ..adapters.kinds.lora import LowRank
 from ..adapters.layer import as_matrix
 from ..adapters.update import Factors, Operation, Update
 from ..dtypes import DType
-from ..geometry import Box, Mosaic, Piece, box_shape, flat_span, invert
+from ..geometry import Box, Mosaic, Piece, Shape, box_shape, flat_span, invert
 from ..plan.patches import Patch
 from ..storage import Stored
 from .arrays import Array
@@ -26,6 +26,7 @@ from .lane import Lane
 from .values import boxed, load_adapter_tensor, read_floats
 
 _Value = TypeVar("_Value")
+_MULTIPLIED_AS_STORED = (DType.F16, DType.BF16, DType.F32)
 
 
 class Shared(Generic[_Value]):
@@ -190,20 +191,9 @@ class PatchIndex:
     def touches(self, mosaic: Mosaic) -> bool:
         return any(piece.source in self._positions for piece in mosaic.pieces)
 
-    def is_low_rank(self, key: str) -> bool:
-        return all(self._patches[at].operation.rank for at in self._positions.get(key, ()))
-
-    def whole_factors(self, lane: Lane, key: str) -> list[Factors]:
-        """For a GPU's `Lane.stack`, if each patch is a plain LoRA on all of the tensor. Or none."""
-        patches = [self._patches[at] for at in self._positions.get(key, ())]
-        shape, parts = self.tensors[key].shape, []
-        if all(
-            _is_plain(p.operation) and p.frame.shape == shape and p.frame.is_run for p in patches
-        ):
-            for patch in patches:
-                own: Any = patch.operation.prepare(_AsStored(lane), shape)
-                parts.append(Factors(own.up, own.down, own.scale * patch.strength))
-        return parts
+    def of(self, key: str) -> Sequence[Patch]:
+        positions = self._positions.get(key)
+        return [self._patches[at] for at in positions] if positions else ()
 
     def unshared(self) -> PatchIndex:
         """The same patches, prepared anew for whoever uses this copy."""
@@ -259,6 +249,18 @@ def _is_plain(operation: Operation) -> bool:
     return isinstance(operation, LowRank) and not operation.mid
 
 
+def whole_factors(lane: Lane, patches: Sequence[Patch], shape: Shape) -> list[Factors]:
+    """For a GPU's `Lane.stack`, if each patch is a plain LoRA on all of a tensor. Or none."""
+    for patch in patches:
+        if not (_is_plain(patch.operation) and patch.frame.shape == shape and patch.frame.is_run):
+            return []
+    context, parts = _AsStored(lane), []
+    for patch in patches:
+        own: Any = patch.operation.prepare(context, shape)
+        parts.append(Factors(own.up, own.down, own.scale * patch.strength))
+    return parts
+
+
 class _AsStored(_Context):
     """For operations that only load their factors."""
 
@@ -267,7 +269,7 @@ class _AsStored(_Context):
 
     def load(self, key: str, tensor: Stored, rows: slice | None = None) -> Array:
         lane: Any = self._lane
-        if tensor.dtype in (DType.F16, DType.BF16, DType.F32):
+        if tensor.dtype in _MULTIPLIED_AS_STORED:
             values = lane.as_stored(tensor, rows)
             if lane.is_finite(values):
                 return values

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ..adapters.layer import as_matrix
 from ..errors import RefusalError
 from ..families import Model
 from ..geometry import Mosaic
@@ -60,6 +62,8 @@ class Plan:
     @cached_property
     def outputs(self) -> Mapping[str, Output]:
         """The tensors as they are stored, scales and markers included, for `Tiler.tiles`."""
+        if not self.encodings:
+            return self.tensors
         stored = {name: each for key in self.tensors for name, each in self.layer(key).items()}
         return stored | markers(self.encodings)
 
@@ -82,6 +86,16 @@ class Plan:
         for content in self.side_files.values():
             size += len(content) if isinstance(content, bytes) else InputFile.at(content).size
         return size
+
+    @cached_property
+    def factor_bytes(self) -> Counter[str]:
+        """For each patched tensor, what its factors take as loaded and as stacked."""
+        sizes: Counter[str] = Counter()
+        for patch in self.patches:
+            size = 8 * (patch.operation.rank or 0) * sum(as_matrix(patch.frame.shape))
+            for key in patch.frame.sources:
+                sizes[key] += size
+        return sizes
 
     @property
     def destination(self) -> Destination:

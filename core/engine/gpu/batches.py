@@ -6,81 +6,103 @@ kernels before it reads any tally, and looks for NaN in the factors only if a ta
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
+from itertools import groupby
 from math import isfinite
 from typing import Any, NamedTuple
 
 import torch
 
+from ...adapters.layer import as_matrix
+from ...adapters.update import Factors
+from ...dtypes import DType
 from ...geometry import Mosaic
+from ...plan.patches import Patch
 from ...plan.physical import Output
 from ...storage import MemoryTensor
-from ..arrays import assign, tensor_codes
+from ..arrays import torch_code_type
 from ..lane import Codes, Product
 from ..rounding import Tally, check_update, first_counter
 from ..segments import segments
 from ..tiles import Tiler
-from ..updates import PatchIndex
+from ..updates import whole_factors
 from ..workers import Task
 from .lane import Cell, GpuLane
 
-_BATCH = 16
-"""A batch holds its tensors' factors until it ends."""
+_BATCH = 256
+_STACKED_TOGETHER = 8
+"""More would save launches, but keep the card waiting at the start of each batch."""
 
 
 class _Whole(NamedTuple):
     key: str
     mosaic: Mosaic
-    source: torch.Tensor
+    source: MemoryTensor
     target: torch.Tensor
+    patches: Sequence[Patch]
 
 
 def batches(
     outputs: Mapping[str, Output], targets: dict[str, Any], tiler: Tiler, lanes: int
 ) -> Iterator[Task]:
     """Tasks for the targets that suit a batch, which are taken out of `targets`."""
-    copied, computed = [], []
-    # Several lanes mean that tensors cross the bus, where each should go as soon as it can.
-    size = _BATCH if lanes == 1 else 1
+    copied: dict[DType, list[_Whole]] = defaultdict(list)
+    computed: list[_Whole] = []
     for key, target in list(targets.items()):
         if whole := _as_whole(key, outputs[key], target, tiler):
             del targets[key]
-            is_copy = not (whole.mosaic.pieces[0].casts or tiler.patches.touches(whole.mosaic))
-            (copied if is_copy else computed).append(whole)
-        if len(computed) == size:
-            yield _task(partial(_compute, tiler), computed)
-            computed = []
-        if len(copied) == size * size:
-            yield _task(_copy, copied)
-            copied = []
-    yield _task(partial(_compute, tiler), computed)
-    yield _task(_copy, copied)
+            is_copy = not (whole.patches or whole.mosaic.pieces[0].casts)
+            (copied[whole.source.dtype] if is_copy else computed).append(whole)
+    # Several lanes mean that tensors cross the bus, where each should go as soon as it can.
+    most = _BATCH if lanes == 1 else 1
+    if lanes == 1:
+        computed.sort(key=lambda whole: whole.mosaic.shape)
+    for batch in _cut(computed, most, tiler.sizes.cell // 2):
+        yield _task(partial(_compute, tiler), batch)
+    for alike in copied.values():
+        for start in range(0, len(alike), most):
+            yield _task(_copy, alike[start : start + most])
+
+
+def _cut(wholes: list[_Whole], most: int, room: int) -> Iterator[list[_Whole]]:
+    """A batch holds its tensors' factors until it ends, and has `room` for so many values."""
+    batch, held = [], 0
+    for whole in wholes:
+        batch.append(whole)
+        rank = sum([patch.operation.rank or 0 for patch in whole.patches])
+        held += rank * sum(as_matrix(whole.mosaic.shape))
+        if len(batch) == most or held >= room or whole is wholes[-1]:
+            yield batch
+            batch, held = [], 0
 
 
 def _task(work: Any, batch: list[_Whole]) -> Task:
-    return Task(sum(whole.target.nbytes for whole in batch), partial(work, batch))
+    return Task(sum([whole.target.nbytes for whole in batch]), partial(work, batch))
 
 
 def _as_whole(key: str, mosaic: Output, target: torch.Tensor, tiler: Tiler) -> _Whole | None:
     if not isinstance(mosaic, Mosaic) or not mosaic.is_run or tiler.rounding == "best":
         return None
     piece = mosaic.pieces[0]
-    source = tiler.patches.tensors[piece.source]
+    source, patches = tiler.patches.tensors[piece.source], tiler.patches.of(piece.source)
     if (
         isinstance(source, MemoryTensor)
         and source.shape == mosaic.shape
         and source.tensor.is_contiguous()
         and len(piece.casts) <= 1
-        and tiler.patches.is_low_rank(piece.source)
+        and (not patches or all(patch.operation.rank for patch in patches))
     ):
-        return _Whole(key, mosaic, source.tensor, target)
+        return _Whole(key, mosaic, source, target, patches)
     return None
 
 
 def _copy(batch: list[_Whole], _: GpuLane) -> list[tuple[str, Tally]]:
-    for whole in batch:
-        whole.target.copy_(whole.source)
+    """A few launches for all. As codes, because that kernel takes narrow floats through float32."""
+    code = torch_code_type(batch[0].source.dtype)
+    targets = [whole.target.view(code) for whole in batch]
+    torch._foreach_copy_(targets, [whole.source.tensor.view(code) for whole in batch])
     return []
 
 
@@ -88,23 +110,26 @@ def _compute(tiler: Tiler, batch: list[_Whole], lane: GpuLane) -> list[tuple[str
     patches, owners = tiler.patches.unshared(), []
 
     def cells() -> Iterator[Cell]:
-        for whole in batch:
-            key, mosaic, source, target = whole
-            dtype = patches.tensors[mosaic.pieces[0].source].dtype
-            codes, result = tensor_codes(source, dtype), tensor_codes(target, mosaic.dtype)
+        for whole, product in _products(lane, batch, tiler.sizes.cell):
+            key, mosaic, source, target, _ = whole
+            base, out = _codes(source.tensor, source.dtype), _codes(target, mosaic.dtype)
             counter = first_counter(tiler.seed, key)
-            for span, update in _updates(lane, patches, mosaic, tiler.sizes.cell):
-                part = slice(span.start, span.stop)
-                is_all = len(span) == mosaic.size
-                base, out = (codes, result) if is_all else (codes[part], result[part])
-                if update is None and not mosaic.pieces[0].casts:
-                    assign(out, base)
-                    continue
+            if product:
                 owners.append(whole)
-                first = (counter + span.start) % 2**32
-                yield Cell(
-                    Codes(base, dtype), update, Codes(out, mosaic.dtype), tiler.rounding, first
-                )
+                yield Cell(base, product, out, tiler.rounding, counter)
+                continue
+            for segment in segments(mosaic, patches.on(mosaic.sources)):
+                for cell in segment.cells(tiler.sizes.cell):
+                    part = slice(segment.start + cell.start, segment.start + cell.stop)
+                    before, after = (Codes(each.array[part], each.dtype) for each in (base, out))
+                    update = segment.update(lane, cell)
+                    if update is None and not mosaic.pieces[0].casts:
+                        after.array.copy_(before.array)
+                        continue
+                    owners.append(whole)
+                    yield Cell(
+                        before, update, after, tiler.rounding, (counter + part.start) % 2**32
+                    )
 
     tallies = list(zip(lane.round_together(cells()), owners, strict=True))
     for tally, whole in tallies:
@@ -116,16 +141,31 @@ def _compute(tiler: Tiler, batch: list[_Whole], lane: GpuLane) -> list[tuple[str
     return [(whole.key, check_update(whole.key, tally)) for tally, whole in tallies]
 
 
-def _updates(
-    lane: GpuLane, patches: PatchIndex, mosaic: Mosaic, cell_size: int
-) -> Iterator[tuple[range, Any]]:
-    """Each cell's span of the tensor, and its update."""
-    name, size = mosaic.pieces[0].source, mosaic.size
-    # Most matrices are one cell of one segment, and cutting them up would take half the time.
-    if size <= cell_size and (parts := patches.whole_factors(lane, name)):
-        yield range(size), Product(lane.stack(parts), range(mosaic.shape[0]))
-        return
-    for segment in segments(mosaic, patches.on([name])):
-        for cell in segment.cells(cell_size):
-            span = range(segment.start + cell.start, segment.start + cell.stop)
-            yield span, segment.update(lane, cell)
+def _codes(tensor: torch.Tensor, dtype: DType) -> Codes:
+    return Codes(tensor.as_strided((tensor.numel(),), (1,)).view(torch_code_type(dtype)), dtype)
+
+
+def _products(
+    lane: GpuLane, batch: list[_Whole], cell_size: int
+) -> Iterator[tuple[_Whole, Product | None]]:
+    """Each tensor with its update, if that is one cell of one segment, as most are."""
+    for start in range(0, len(batch), _STACKED_TOGETHER):
+        loaded = []
+        for whole in batch[start : start + _STACKED_TOGETHER]:
+            mosaic = whole.mosaic
+            if mosaic.size <= cell_size and (
+                parts := whole_factors(lane, whole.patches, mosaic.shape)
+            ):
+                loaded.append((whole, parts))
+            else:
+                yield whole, None
+        for _, alike in groupby(loaded, _make_up):
+            wholes, factors = zip(*alike, strict=True)
+            rows = range(wholes[0].mosaic.shape[0])
+            for whole, stack in zip(wholes, lane.stack_alike(factors), strict=True):
+                yield whole, Product(stack, rows)
+
+
+def _make_up(loaded: tuple[_Whole, list[Factors]]) -> object:
+    whole, parts = loaded
+    return whole.mosaic.shape, [(p.up.dtype, p.down.dtype, p.down.shape[0]) for p in parts]

@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cache
+from itertools import accumulate, repeat
 from math import isfinite, prod
 from typing import Any, NamedTuple
 
@@ -29,6 +30,7 @@ from ..values import read_codes
 from . import torch_maths
 
 _PINNED_TILE = 17 << 20
+_NEAREST, _STOCHASTIC = Pass(), Pass(dither=1.0)
 _runtime: Any = torch.cuda.cudart
 # torch reuses freed memory only on the stream that first had it, so lanes hand theirs on.
 _idle_streams: dict[torch.device, list[Any]] = defaultdict(list)
@@ -179,14 +181,16 @@ class GpuLane(Lane):
         else:
             width, lines = prod(tensor.shape[1:]), range(tensor.shape[0])[rows or slice(None)]
             span = range(lines.start * width, lines.stop * width)
-            codes = torch.empty(len(span), dtype=torch_code_type(tensor.dtype), device=self._device)
-            for start in range(0, len(span), STRETCH):
-                part = slice(start, start + STRETCH)
-                assign(codes[part], read_codes(self, tensor, span[part]))
-            out = self._held(codes).view(getattr(torch, tensor.dtype.torch_name))
-            out = out.view(len(lines), *tensor.shape[1:])
+            stretches = (span[start : start + STRETCH] for start in range(0, len(span), STRETCH))
+            parts = [self._fetched(tensor, stretch) for stretch in stretches]
+            out = self._joined(parts, 0).view(len(lines), *tensor.shape[1:])
         self.ledger.move(self.host_place, self._place, out.nbytes)
         return out
+
+    def _fetched(self, tensor: Stored, span: range) -> torch.Tensor:
+        codes = torch.from_numpy(read_codes(self, tensor, span))
+        values = codes.view(getattr(torch, tensor.dtype.torch_name))
+        return self._held(values.to(self._device, copy=True))
 
     def matmul(self, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
         out = self.new(len(left) * right.shape[1]).view(len(left), right.shape[1])
@@ -200,25 +204,39 @@ class GpuLane(Lane):
 
     def stack(self, parts: Sequence[Factors]) -> _Stack:
         """The factors may be 16-bit, as they were stored."""
-        up, scale, down = parts[0].up, parts[0].scale, parts[0].down
-        if len(parts) > 1:
-            up = self._held(torch.cat([part.up for part in parts], 1))
-            down = self._held(torch.cat([part.down for part in parts]))
-            scale = self._scale_of_each_rank(parts)
-        if self._maths is torch_maths or down.shape[0] > self._maths.MAX_RANK:
-            return _Stack(up, scale, self._own(down.float(), down), None)
+        return self.stack_alike([parts])[0]
+
+    def stack_alike(self, matrices: Sequence[Sequence[Factors]]) -> list[_Stack]:
+        """Each one's stack, in a few launches. Their factors agree in shapes and types."""
+        by_lora = zip(*matrices, strict=True)
+        up = self._joined([self._joined([part.up for part in same], 0) for same in by_lora], 1)
+        down = self._joined([part.down for parts in matrices for part in parts], 0)
+        scales, count = [self._scale(parts) for parts in matrices], len(matrices)
+        if self._maths is torch_maths or down.shape[0] > self._maths.MAX_RANK * count:
+            downs = _shares(self._own(down.float(), down), count)
+            return list(map(_Stack, _shares(up, count), scales, downs, repeat(None)))
         up, down = self._own(up.contiguous(), up), self._own(down.contiguous(), down)
-        operands = self._maths.operands(up, scale, down)
-        if operands.down_low is not None:
-            self._held(operands.down)
-            self._held(operands.down_low)
-        return _Stack(up, scale, down, operands)
+        joint = self._maths.operands(up, 1.0, down)
+        ups, downs = _shares(up, count), _shares(down, count)
+        highs, lows = downs, repeat(None)
+        if joint.down_low is not None:
+            highs, lows = (
+                _shares(self._held(each), count) for each in (joint.down, joint.down_low)
+            )
+        operands = map(self._maths.Operands, ups, scales, highs, lows)
+        return list(map(_Stack, ups, scales, downs, operands))
+
+    def _joined(self, tensors: list[torch.Tensor], axis: int) -> torch.Tensor:
+        return tensors[0] if len(tensors) == 1 else self._held(torch.cat(tensors, axis))
 
     def _own(self, tensor: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
         return tensor if tensor is source else self._held(tensor)
 
-    def _scale_of_each_rank(self, parts: Sequence[Factors]) -> torch.Tensor:
-        runs = tuple((part.scale, part.down.shape[0]) for part in parts)
+    def _scale(self, parts: Sequence[Factors]) -> float | torch.Tensor:
+        """One number, or one for each rank."""
+        if len(parts) == 1:
+            return parts[0].scale
+        runs = tuple([(part.scale, part.down.shape[0]) for part in parts])
         if runs not in self._scales:
             scales = [scale for scale, rank in runs for _ in range(rank)]
             on_cpu = torch.tensor(scales, dtype=torch.float32, device="cpu")
@@ -258,7 +276,7 @@ class GpuLane(Lane):
             for index, cell in enumerate(cells):
                 is_light = cell.update is None or isinstance(cell.update, Product)
                 if is_light and self._is_here(cell.base.array) and self._is_here(cell.out.array):
-                    first = Pass(dither=float(_rounding_of(cell) == "stochastic"))
+                    first = _STOCHASTIC if _rounding_of(cell) == "stochastic" else _NEAREST
                     update = self._kernel_update(cell)
                     sums.append(self._launch(cell, update, first, self._starts_careful(cell)))
                     begun[index] = cell, first
@@ -266,7 +284,7 @@ class GpuLane(Lane):
                     tallies[index] = self.round(*cell)
         finally:
             self._is_hasty = False
-        totals = torch.stack(sums).tolist() if sums else []
+        totals = _totals(sums) if sums else []
         for (index, (cell, first)), total in zip(begun.items(), totals, strict=True):
             tallies[index] = self._settle(cell, {first: total})
         return [tallies[index] for index in range(len(tallies))]
@@ -282,7 +300,7 @@ class GpuLane(Lane):
                 made.clear()
                 if sums is None:
                     update = self._kernel_update(cell) if update is None else update
-                    sums = self._launch(cell, update, each, careful).tolist()
+                    [sums] = _totals([self._launch(cell, update, each, careful)])
                 if careful or not sums[3]:
                     return Tally(*sums[:3], clipped=int(sums[3]))
                 careful = True
@@ -304,11 +322,24 @@ class GpuLane(Lane):
         return operands if is_whole else operands._replace(up=operands.up[rows.start : rows.stop])
 
     def _launch(self, cell: Cell, update: Any, each: Pass, careful: bool) -> torch.Tensor:
-        """Start a pass. Its tally's four sums will be in the result."""
+        """Start a pass. The result will hold rows of sums, for `_totals`."""
         count = self._maths.programs(update, cell.out.array.numel())
         sums = torch.empty((count, 4), dtype=torch.float32, device=self._device)
         self._maths.launch(cell.base, update, cell.out, each, cell.counter, sums, careful)
-        return sums.sum(0)
+        return sums
+
+
+def _totals(passes: list[torch.Tensor]) -> list[list[float]]:
+    """Each pass's four sums. The host adds them up: that saves a launch for each, and gives the
+    same figures for a pass that is read alone."""
+    rows = (torch.cat(passes) if len(passes) > 1 else passes[0]).cpu().numpy()
+    starts = [0, *accumulate(each.shape[0] for each in passes[:-1])]
+    with np.errstate(all="ignore"):  # an update that overflows is refused by its tally
+        return np.add.reduceat(rows, starts).tolist()
+
+
+def _shares(joined: torch.Tensor, count: int) -> Sequence[torch.Tensor]:
+    return joined.chunk(count) if count > 1 else [joined]
 
 
 def _rounding_of(cell: Cell) -> str:
