@@ -6,8 +6,7 @@ from numpy on the CPU and from torch on a GPU, so kinds use only what the two ha
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from ..geometry import Shape
 from ..storage import Stored
@@ -56,8 +55,7 @@ class Update(Protocol):
         ...
 
 
-@dataclass(frozen=True, slots=True)
-class Factors:
+class Factors(NamedTuple):
     """The update scale·up·down. The engine stacks these and multiplies once per tile."""
 
     up: Array

@@ -8,18 +8,17 @@ from typing import Unpack
 from ..adapters import Layer, open_adapter
 from ..adapters.adapter import BUNDLE_PREFIX
 from ..adapters.kinds.difference import Difference
-from ..engine.lane import Lane
 from ..engine.low_rank import Goal
 from ..errors import RefusalError
 from ..plan.patches import Patch
 from ..plan.recipe import LoraEntry
 from ..plan.tool_jobs import ConvertLora
+from .copying import copied
 from .exporting import Exporter, check_dialect
 from .lanes import Running
 from .lora_files import Made, Step, write_lora
 from .placing import OTHER_PARAMETERS, lora_file, place
 from .reports import ToolReport
-from .spill import Spill
 from .targets import Target
 
 _RENAMED_SLOTS = {
@@ -82,14 +81,8 @@ def _only_renames(layer: Layer, patches: Sequence[Patch], target: Target) -> boo
 
 def _renamed(layer: Layer, target: Target) -> Step:
     tensors = {
-        f"{target.layer}.{_RENAMED_SLOTS.get(slot, tensor.key[len(layer.name) + 1 :])}": tensor
+        _RENAMED_SLOTS.get(slot, tensor.key[len(layer.name) + 1 :]): tensor
         for slot, tensor in layer.tensors.items()
         if slot not in OTHER_PARAMETERS
     }
-
-    def make(_: Lane, spill: Spill) -> Made:
-        numbers = {f"{target.layer}.{slot}": spill.number(n) for slot, n in layer.numbers.items()}
-        return Made({name: tensor.stored for name, tensor in tensors.items()} | numbers)
-
-    values = sum(tensor.size for tensor in tensors.values())
-    return Step(target.layer, target.view.sources, None, values, values, make)
+    return copied(target, tensors, layer.numbers)

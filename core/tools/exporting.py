@@ -25,6 +25,7 @@ from ..plan.patches import Patch
 from ..plan.recipe import Resources
 from ..plan.tool_jobs import DIALECTS
 from ..storage import FileTensor
+from .copying import copied
 from .lanes import cpu_lanes
 from .lora_files import Made, Step
 from .spill import Spill
@@ -130,12 +131,8 @@ class Exporter:
             and all(isinstance(each, FileTensor) and each.dtype.bits > 8 for each in (up, down))
             and (scale == 1 if self._dialect == "peft" else scale > 0)
         )
-
-        def make(_: Lane, spill: Spill) -> Made:
-            return Made(self._layer(target, up, down, scale * pair.rank, spill), pair.rank)
-
-        values = pair.rank * sum(target.matrix)
-        return self._step(target, pair.rank, values, values, make) if fits else None
+        tensors, numbers = self._layer(target, pair.up, pair.down, scale * pair.rank)
+        return copied(target, tensors, numbers, pair.rank) if fits else None
 
     def sketched(self, target: Target, goal: Goal) -> Step:
         rank, size = min(goal.rank or 0, *target.matrix), 4 * target.view.size
@@ -179,7 +176,7 @@ class Exporter:
                 factors = applied.update(lane)
                 assert isinstance(factors, Factors)
                 if scale := factors.scale * applied.patch.strength:
-                    parts.append((replace(factors, scale=scale), overlap))
+                    parts.append((factors._replace(scale=scale), overlap))
         if not parts:
             return Made({})
         parts.sort(key=lambda part: part[1].rows.min())
@@ -250,18 +247,19 @@ class Exporter:
         if self._dialect == "peft" and target.is_table:
             up, down = down.T, up.T
         down, up = (spill.put(lane, each, exactly=exactly) for each in (down, up))
-        return self._layer(target, up, down, factors.scale * rank, spill)
+        tensors, numbers = self._layer(target, up, down, factors.scale * rank)
+        tensors |= {ending: spill.number(number) for ending, number in numbers.items()}
+        return {f"{target.layer}.{ending}": each for ending, each in tensors.items()}
 
     def _layer(
-        self, target: Target, up: Any, down: Any, alpha: float, spill: Spill
-    ) -> dict[str, Any]:
+        self, target: Target, up: Any, down: Any, alpha: float
+    ) -> tuple[dict[str, Any], dict[str, float]]:
+        """Its tensors and its numbers, by the endings of their keys."""
         if self._dialect != "peft":
-            tensors = {"lora_down.weight": down, "lora_up.weight": up, "alpha": spill.number(alpha)}
-        elif target.is_table:
-            tensors = {"lora_embedding_A": down, "lora_embedding_B": up}
-        else:
-            tensors = {"lora_A.weight": down, "lora_B.weight": up}
-        return {f"{target.layer}.{name}": each for name, each in tensors.items()}
+            return {"lora_down.weight": down, "lora_up.weight": up}, {"alpha": alpha}
+        if target.is_table:
+            return {"lora_embedding_A": down, "lora_embedding_B": up}, {}
+        return {"lora_A.weight": down, "lora_B.weight": up}, {}
 
 
 def _factor_shapes(target: Target, rank: int) -> tuple[Shape, Shape]:

@@ -100,6 +100,26 @@ def test_converts_without_a_model_and_diffusers_loads_it(files, name):
     assert_close(fused_by_diffusers(model, files.out), expected)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+@pytest.mark.parametrize("ending", ["lora_down.weight", "dora_scale"])
+def test_a_copied_tensor_that_is_not_finite_is_refused_by_name(files, dtype, value, ending):
+    model, key = files.save("model", {"a.weight": torch.ones(6, 8)}), f"lora_unet_a.{ending}"
+    lora = {"lora_unet_a.lora_up.weight": torch.ones(6, 2), key: torch.ones(6, 1)}
+    lora["lora_unet_a.lora_down.weight"] = torch.ones(2, 8)
+    lora[key] = lora[key].to(dtype)
+    lora[key][:2, 0] = torch.tensor([-1.0, 1.0]) * torch.finfo(dtype).max
+    fine = files.home / "fine.safetensors"
+    convert_lora(ConvertLora(lora=files.save("good", lora), to="comfy", model=model, output=fine))
+    assert any(torch.equal(each, lora[key]) for each in load_file(fine).values())
+
+    lora[key][-1, -1] = value
+    job = ConvertLora(lora=files.save("bad", lora), to="comfy", model=model, output=files.out)
+    with pytest.raises(RefusalError, match=f"{key} holds NaN or infinity"):
+        convert_lora(job)
+    assert not files.out.exists()
+
+
 def fused_by_diffusers(model, path):
     model, tensors = copy.deepcopy(model), load_file(path)
     prefix = next(iter(tensors)).partition(".")[0]
