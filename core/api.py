@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -82,7 +83,7 @@ def fuse(
 ) -> Report:
     """Write `model` with the LoRAs baked in. Raises `RefusalError` if it cannot be done right."""
     skips = {"skip_absent": skip_absent, "skip_unmatched": skip_unmatched}
-    return _carry_out(plan_job(model, loras, output, options, None, **skips), options)
+    return _carry_out(lambda: plan_job(model, loras, output, options, None, **skips), options)
 
 
 def convert(model: Location, output: Location, **options: Unpack[WriteOptions]) -> Report:
@@ -120,7 +121,7 @@ def merge(
     """Write the models merged, with the first one's layout, and any LoRAs baked in."""
     first, merging = read_merge(models, method, base, density, skip_mismatched)
     skips = {"skip_absent": skip_absent, "skip_unmatched": skip_unmatched}
-    return _carry_out(plan_job(first, loras, output, options, merging, **skips), options)
+    return _carry_out(lambda: plan_job(first, loras, output, options, merging, **skips), options)
 
 
 def read_merge(
@@ -162,7 +163,7 @@ def run(
     """
     job = job_again(recipe, output, options, search, allow_changed)
     if isinstance(job, Recipe):
-        return _carry_out(plan_again(job), options)
+        return _carry_out(lambda: plan_again(job), options)
     from .tools import run_tool
 
     running: Any = {name: options.get(name) for name in ("progress", "cancel")}
@@ -217,10 +218,18 @@ def plan_job(
         return plan_recipe(recipe, Model.of(open_checkpoint(model)), open_stack(loras, **skips))
 
 
-def _carry_out(plan: Plan, options: RunOptions) -> Report:
-    if options.get("dry_run"):
-        return rehearse(plan)
-    return execute(plan, progress=options.get("progress"), cancel=options.get("cancel"))
+def _carry_out(make: Callable[[], Plan], options: RunOptions) -> Report:
+    with ExitStack() as pause:
+        pause.enter_context(collector_paused())
+        plan = make()
+        # Such a job is short, and the collector's scans of its plan would be a fifth of it.
+        if not plan.is_mostly_tiny:
+            pause.close()
+        if options.get("dry_run"):
+            return rehearse(plan)
+        report = execute(plan, progress=options.get("progress"), cancel=options.get("cancel"))
+        del plan
+        return report
 
 
 def _check_names(options: RunOptions, known: type) -> None:

@@ -29,7 +29,6 @@ _TILE = 8 * _MIB
 _LANE_BYTES = 2 * _TILE + 24 * _MIB
 _MAX_LANES = 12
 _BAND_LANES = 4
-_MANY_TENSORS, _TINY_TENSOR = 1000, 16_000
 
 MIN_VRAM = 200_000_000
 """What one lane may hold on a GPU: a cell in and out, its update and their temporaries."""
@@ -80,8 +79,8 @@ def cpu_device(plan: Plan) -> Device:
     room, lane_bytes = resources.memory - shared, _LANE_BYTES + own
     # Two lanes more than cores keep the cores busy while the disk is waited for.
     wanted = min(_BAND_LANES if _needs_bands(plan) else _MAX_LANES, _usable_cores() + 2)
-    if len(plan.tensors) > _MANY_TENSORS and plan.size < _TINY_TENSOR * len(plan.tensors):
-        wanted = 1  # such work is all in Python, and more threads only fight over the interpreter
+    if plan.is_mostly_tiny:
+        wanted = 1  # more threads would only fight over the interpreter
     lanes = max(1, min(resources.threads or wanted, room // lane_bytes))
     band = _TILE + max(0, room // lanes - lane_bytes)
     return Device("cpu", lanes, TileSizes(_CPU_CELL, _TILE, band), CpuLane)

@@ -23,6 +23,8 @@ from .recipe import LoraEntry, Recipe
 if TYPE_CHECKING:
     from ..aoa import Remap
 
+_MANY_TENSORS, _TINY_TENSOR = 1000, 16_000
+
 
 @dataclass(frozen=True)
 class OutputFile:
@@ -86,6 +88,11 @@ class Plan:
         for content in self.side_files.values():
             size += len(content) if isinstance(content, bytes) else InputFile.at(content).size
         return size
+
+    @property
+    def is_mostly_tiny(self) -> bool:
+        """Whether its tensors are so many and so small that the job's time is all Python's."""
+        return len(self.tensors) > _MANY_TENSORS and self.size < _TINY_TENSOR * len(self.tensors)
 
     @cached_property
     def factor_bytes(self) -> Counter[str]:
