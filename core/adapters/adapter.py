@@ -88,8 +88,10 @@ def is_adapter(checkpoint: Checkpoint) -> bool:
     """Whether it holds changes to a model, of a known kind or not, and is not itself a model."""
     if checkpoint.sets[0].stem == ADAPTER_STEM:
         return True
-    changes = others = 0
+    changes, others, half = 0, 0, len(checkpoint.tensors) // 2
     for key in checkpoint.tensors:
+        if changes > half:
+            break
         module, slot = split_key(key)
         if slot in ("lora_up", "lora_down"):
             changes += "lora" in key
@@ -138,10 +140,8 @@ def _grouped(checkpoint: Checkpoint) -> tuple[dict[str, dict[str, Tensor]], dict
     strangers: dict[str, list[str]] = defaultdict(list)
 
     def place(module: str, slot: str, tensor: Tensor) -> None:
-        if slot in modules[module]:
+        if modules[module].setdefault(slot, tensor) is not tensor:
             strangers[module].append(tensor.key)
-        else:
-            modules[module][slot] = tensor
 
     unknown: list[tuple[str, str | None, Tensor]] = []
     for key, stored in checkpoint.tensors.items():
@@ -165,24 +165,22 @@ def _grouped(checkpoint: Checkpoint) -> tuple[dict[str, dict[str, Tensor]], dict
 
 def _layers(checkpoint: Checkpoint, configs: PeftConfigs) -> tuple[Layer, ...]:
     modules, strangers = _grouped(checkpoint)
-    small = {
-        tensors[slot].key: tensors[slot].stored
-        for tensors in modules.values()
-        for slot in NUMBERS.intersection(tensors)
-        if tensors[slot].size == 1
+    numbered = {
+        name: [slot for slot in NUMBERS.intersection(tensors) if tensors[slot].size == 1]
+        for name, tensors in modules.items()
+        if not NUMBERS.isdisjoint(tensors)
     }
+    small = dict(modules[name][slot] for name, slots in numbered.items() for slot in slots)
     values = read_small(small)
     arguments = details.network_arguments(checkpoint.metadata)
     layers = []
     for name, tensors in modules.items():
         settle(tensors)
-        numbers = {
-            slot: float(values[tensors.pop(slot).key][0])
-            for slot in NUMBERS.intersection(tensors)
-            if tensors[slot].key in values
-        }
+        numbers = {}
+        for slot in numbered.get(name, ()):
+            numbers[slot] = float(values[tensors.pop(slot).key][0])
         address = address_of(name)
-        config = configs.for_layer(name, address)
+        config = configs.for_layer(name, address) if configs.by_folder else {}
         extra = tuple(strangers.get(name, ()))
         layer = Layer(name, address, tensors, numbers, config, arguments, extra)
         if config.get("target_parameters") and "lora_up" in tensors:

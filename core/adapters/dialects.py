@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from typing import NamedTuple
 
 COMPONENT_TITLES = {
@@ -75,6 +76,7 @@ _TRAINERS = {"musubi": "musubi-tuner", "ai-toolkit": "ai-toolkit", "simpletuner"
 _MUSUBI_NETWORKS = ("wan", "framepack", "qwen_image", "flux_2", "zimage", "hv_1_5", "kandinsky")
 
 
+@lru_cache(maxsize=4096)  # the LoRAs of a stack share their names
 def address_of(name: str) -> Address:
     start = _START.match(name)
     assert start  # the empty prefix matches any name

@@ -78,6 +78,8 @@ class PeftConfig:
 
     def for_module(self, module: str) -> Mapping[str, Any]:
         """The fields, with this module's own alpha and rank."""
+        if not self._overrides and not self._feedforward:
+            return self.fields
         found = ((field, each.find(module)) for field, each in self._overrides.items())
         own: dict[str, Any] = {field: value for field, value in found if value is not None}
         if self._feedforward:  # IA3 takes a list of names or one expression

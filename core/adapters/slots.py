@@ -47,7 +47,11 @@ _ENDINGS = {
     "token_adapter.trainable_tokens_delta": "token_rows",
     "trainable_tokens_delta": "token_rows",
 }
+_USUAL = {
+    end: _ENDINGS[f"lora_{end}"] for end in ("A.weight", "B.weight", "down.weight", "up.weight")
+}
 _LONGEST = max(ending.count(".") for ending in _ENDINGS) + 1
+_UNSETTLED = frozenset({"weight", "bias", "modules_to_save.weight", "modules_to_save.bias"})
 # In a live model, peft keeps each tensor under the adapter's name, usually "default".
 _ADAPTER_NAME = re.compile(
     r"(\.(?:lora_(?:embedding_)?[AB]|lora_magnitude_vector))"
@@ -58,6 +62,9 @@ _ADAPTER_NAME = re.compile(
 @lru_cache(maxsize=8192)  # each key is asked about twice, and the LoRAs of a stack share theirs
 def split_key(key: str) -> tuple[str, str | None]:
     """The module and the slot. A key with no known ending has no slot."""
+    module, _, rest = key.partition(".lora_")
+    if rest in _USUAL and module and ".default" not in module:
+        return module, _USUAL[rest]
     key = _ADAPTER_NAME.sub(r"\1", key)
     found: tuple[str, str | None] = key, None
     dot = len(key)
@@ -72,6 +79,8 @@ def split_key(key: str) -> tuple[str, str | None]:
 
 def settle(slots: dict[str, _Value]) -> None:
     """Give one meaning to the slots that depend on what else the layer has."""
+    if _UNSETTLED.isdisjoint(slots):
+        return
     if "on_input" in slots and "weight" in slots:
         slots["ia3_weight"] = slots.pop("weight")
     # peft may save a retrained module twice, and beside it the original that it no longer calls.

@@ -125,11 +125,10 @@ class Component:
 
     def _evaluate(self, layout: str) -> Mapping[str, Mosaic]:
         if layout == self.layout:
-            tensors, start = self.checkpoint.tensors, len(self.prefix)
-            return {
-                key[start:]: Mosaic.whole(key, tensors[key].shape, tensors[key].dtype)
-                for key in self.keys
-            }
+            mosaics, start = self.checkpoint.mosaics, len(self.prefix)
+            if not start and len(self.keys) == len(mosaics):
+                return mosaics
+            return {key[start:]: mosaics[key] for key in self.keys}
         family = self.family_with(layout)
         if family.program(layout) == family.program(self.layout):
             return self.view(self.layout)

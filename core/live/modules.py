@@ -11,6 +11,7 @@ from typing import Unpack
 
 import torch
 
+from ..collector import collector_paused
 from ..engine.cpu.lane import CpuLane
 from ..engine.ledger import Ledger
 from ..engine.values import load_adapter_tensor
@@ -56,6 +57,20 @@ class FusedModule:
         options: LiveOptions,
     ) -> None:
         self._module, self._options = module, options
+        with collector_paused():
+            plan = self._prepare(loras, checkpoint, keep_on_device)
+        self._is_fused = False
+        self._apply(plan)
+        self._originals.leave_gpu()
+
+    def _prepare(
+        self,
+        loras: Iterable[LoraSource],
+        checkpoint: str | PathLike[str] | None,
+        keep_on_device: bool,
+    ) -> Plan:
+        """Match the LoRAs, set the originals aside, and plan the first fusing."""
+        module, options = self._module, self._options
         self._recipe, stack = open_job(loras, options)
         self._entries = tuple(entry for entry, _ in stack)
         state = module.state_dict(keep_vars=True)
@@ -64,8 +79,10 @@ class FusedModule:
         self._matches = [match_adapter(live, adapter) for _, adapter in stack]
 
         # Everything that some strength could change, so that a strength of 0 can be raised later.
+        uses_all = all(all(role_strengths(entry).values()) for entry in self._entries)
         at_one = tuple(replace(e, strength=1, component_strengths={}) for e in self._entries)
-        widest = make_plan(replace(self._recipe, loras=at_one), live, self._matches)
+        recipe = replace(self._recipe, loras=self._entries if uses_all else at_one)
+        widest = make_plan(recipe, live, self._matches)
         self._keys = _rewritten(widest, self._own)
         _check_separate(module, self._keys)
         self._types = {key: self._own[key].dtype for key in self._keys & self._own.keys()}
@@ -82,13 +99,13 @@ class FusedModule:
         unsaved = {key: t for key, t in overwritten.items() if key not in self._on_disk}
         self._originals = Originals(unsaved, keep_on_device)
         # Fusing checks the factors that it uses, and a GPU undoes its work sooner than this looks.
-        uses_all = all(all(role_strengths(entry).values()) for entry in self._entries)
         if not (uses_all and self._originals.began_on_gpu):
             for _, adapter in stack:
                 _check_finite(adapter.checkpoint)
-        self._is_fused = False
-        self._apply(self._entries)
-        self._originals.leave_gpu()
+        # Only its model holds tensors, unless that was edited or has scales.
+        if uses_all and widest.model is live and not widest.encodings:
+            return replace(widest, model=self._original())
+        return self._plan(self._entries)
 
     @property
     def strengths(self) -> tuple[float, ...]:
@@ -102,7 +119,8 @@ class FusedModule:
             )
         self._follow_module()
         pairs = zip(self._entries, strengths, strict=True)
-        self._apply(tuple(replace(entry, strength=float(strength)) for entry, strength in pairs))
+        entries = tuple(replace(entry, strength=float(strength)) for entry, strength in pairs)
+        self._apply(self._plan(entries))
 
     def restore(self) -> None:
         """Put back the original weights, bit for bit. `set_strengths` fuses again."""
@@ -120,14 +138,13 @@ class FusedModule:
     def __exit__(self, *_: object) -> None:
         self.restore()
 
-    def _apply(self, entries: tuple[LoraEntry, ...]) -> None:
-        plan = self._plan(entries)
+    def _apply(self, plan: Plan) -> None:
         try:
             self._write(plan, self._options)
         except BaseException:
             self._write(self._plan(self._entries), {}) if self._is_fused else self.restore()
             raise
-        self._is_fused, self._entries = True, entries
+        self._is_fused, self._entries = True, plan.recipe.loras
 
     def _plan(self, entries: tuple[LoraEntry, ...]) -> Plan:
         return make_plan(replace(self._recipe, loras=entries), self._original(), self._matches)
@@ -200,9 +217,11 @@ def _rewritten(plan: Plan, own: StateDict) -> set[str]:
 
 def _check_separate(module: torch.nn.Module, keys: Iterable[str]) -> None:
     names: dict[tuple[int, str], str] = {}
+    layers = dict(module.named_modules(remove_duplicate=False))
     for key in sorted(keys):
         path, _, name = key.rpartition(".")
-        if (other := names.setdefault((id(module.get_submodule(path)), name), key)) != key:
+        layer = layers[path] if path in layers else module.get_submodule(path)
+        if (other := names.setdefault((id(layer), name), key)) != key:
             raise RefusalError(
                 f"{other} and {key} belong to one layer that is used twice, so they cannot differ",
                 remedy="Give the module a copy of that layer under one of the names.",

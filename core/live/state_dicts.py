@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
+from itertools import islice
 from typing import Unpack
 
 import torch
@@ -30,21 +32,36 @@ def fuse_state_dict(
     `out` is an earlier result, or any dict of tensors to write into; it is updated and returned.
     `device` names a GPU to compute the tensors that live on the host.
     """
-    with collector_paused():
-        recipe, stack = open_job(loras, options, dtype, device)
-        plan = plan_recipe(recipe, Model.of(Checkpoint.from_state_dict(state_dict)), stack)
-    layouts = output_layouts(plan)
-    reusable = _reusable(state_dict, out or {}, layouts)
-    targets = {
-        key: reusable[key] if key in reusable else new_tensor(*layout, _home(key, state_dict))
-        for key, layout in layouts.items()
-    }
-    fill(plan, targets, options)
+    # A card is soon done, and by then the plan is gone: the collector never has to scan it.
+    on_card = any(getattr(tensor, "is_cuda", False) for tensor in islice(state_dict.values(), 1))
+    with collector_paused() if on_card else nullcontext():
+        targets = _fused(state_dict, loras, dtype, out or {}, device, options)
     if out is None:
         return targets
     out.clear()
     out.update(targets)
     return out
+
+
+def _fused(
+    state_dict: Mapping[str, torch.Tensor],
+    loras: Iterable[LoraSource],
+    dtype: str | torch.dtype | None,
+    out: StateDict,
+    device: str | torch.device | None,
+    options: LiveOptions,
+) -> StateDict:
+    with collector_paused():
+        recipe, stack = open_job(loras, options, dtype, device)
+        plan = plan_recipe(recipe, Model.of(Checkpoint.from_state_dict(state_dict)), stack)
+    layouts = output_layouts(plan)
+    reusable = _reusable(state_dict, out, layouts)
+    targets = {
+        key: reusable[key] if key in reusable else new_tensor(*layout, _home(key, state_dict))
+        for key, layout in layouts.items()
+    }
+    fill(plan, targets, options)
+    return targets
 
 
 def _home(key: str, state_dict: Mapping[str, torch.Tensor]) -> torch.device:

@@ -40,8 +40,7 @@ def read_program(path: Path, *, reverse: bool = False, like: Path | None = None)
 
 def map_tensors(model: Model, recipe: Recipe, like: Checkpoint | None) -> Mapped:
     checkpoint = model.checkpoint
-    whole = {key: Mosaic.whole(key, t.shape, t.dtype) for key, t in checkpoint.tensors.items()}
-    mapped = Mapped(whole, checkpoint.sets, checkpoint.side_files)
+    mapped = Mapped(checkpoint.mosaics, checkpoint.sets, checkpoint.side_files)
     if recipe.layout:
         mapped = _converted(mapped, model, recipe.layout)
     if recipe.aoa:

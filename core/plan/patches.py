@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ..adapters import COMPONENT_TITLES
 from ..adapters.update import Operation
@@ -17,8 +18,7 @@ from .patches_edits import Active, edit_model
 from .recipe import LoraEntry
 
 
-@dataclass(frozen=True, slots=True)
-class Patch:
+class Patch(NamedTuple):
     """Adds `strength` × the operation's delta to `frame`, the adapter's own view of a weight.
 
     `lora` is its index in the stack, `name` its layer's name there and `role` its component.
@@ -67,7 +67,8 @@ def attach(model: Model, stack: Sequence[tuple[LoraEntry, Match]]) -> Attached:
         block_weights = _weights(model, entry, match, placements)
         for each, weights in zip(placements, block_weights, strict=True):
             operation, strength = each.change.operation, strengths[each.role]
-            for frame, weight in _by_weight(each, weights, entry):
+            parts = _by_weight(each, weights, entry) if weights else [(each.frame, 1.0)]
+            for frame, weight in parts:
                 patches.append(
                     Patch(operation, frame, strength * weight, index, each.name, each.role)
                 )
@@ -99,7 +100,7 @@ def _by_weight(
     placement: Placement, weights: Mapping[str, float], entry: LoraEntry
 ) -> Iterator[tuple[Mosaic, float]]:
     """Its frame, in parts if it spans tensors whose block weights differ."""
-    frame, distinct = placement.frame, dict.fromkeys(weights.values() or [1.0])
+    frame, distinct = placement.frame, dict.fromkeys(weights.values())
     if len(distinct) == 1:
         yield frame, next(iter(distinct))
         return

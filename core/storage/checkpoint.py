@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from ..geometry import Mosaic
 from .codecs.conventions import fold_scales
 from .gguf_files.header import Header
 from .tensors import InputFile, MemoryTensor, Stored, storage_size
@@ -36,7 +38,7 @@ class WeightSet:
         return f"{self.folder}." if self.folder else ""
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, eq=False)
 class Checkpoint:
     """`path` is None for a state dict. `side_files` are copied into a folder output, by their
     relative names; a set's `config` is written in place of its config.json if the two differ."""
@@ -51,6 +53,11 @@ class Checkpoint:
     def from_state_dict(state_dict: Mapping[str, Any]) -> Checkpoint:
         tensors = {key: MemoryTensor.of(key, value) for key, value in state_dict.items()}
         return Checkpoint(None, fold_scales(tensors, {}, None))
+
+    @cached_property
+    def mosaics(self) -> Mapping[str, Mosaic]:
+        """Each tensor, whole."""
+        return {key: Mosaic.whole(key, t.shape, t.dtype) for key, t in self.tensors.items()}
 
     @property
     def name(self) -> str:

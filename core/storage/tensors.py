@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -48,7 +49,7 @@ class FileTensor(NamedTuple):
     offset: int
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False)  # a frozen one takes three times as long to make
 class MemoryTensor:
     """A torch tensor, on any device. One that is not contiguous is copied when it is read."""
 
@@ -58,14 +59,24 @@ class MemoryTensor:
 
     @staticmethod
     def of(name: str, tensor: Any) -> MemoryTensor:
-        dtype = BY_TORCH_NAME.get(str(getattr(tensor, "dtype", "")).removeprefix("torch."))
-        if dtype is None or not hasattr(tensor, "detach"):
+        dtype = _from_torch(getattr(tensor, "dtype", None)) if hasattr(tensor, "detach") else None
+        if dtype is None:
             raise RefusalError(f"{name} is not a torch tensor of a type that checkpoints hold")
-        if str(tensor.layout) != "torch.strided":
+        if not _is_dense(tensor.layout):
             raise RefusalError(f"{name} is sparse, and checkpoints hold only dense tensors")
         if tensor.is_meta:
             raise RefusalError(f"{name} is on the meta device, so it has no values")
         return MemoryTensor(tuple(tensor.shape), dtype, tensor.detach())
+
+
+@cache
+def _from_torch(dtype: object) -> DType | None:
+    return BY_TORCH_NAME.get(str(dtype).removeprefix("torch."))
+
+
+@cache
+def _is_dense(layout: object) -> bool:
+    return str(layout) == "torch.strided"
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -17,6 +17,7 @@ __all__ = [
     "Site",
     "UnusableError",
     "fit",
+    "fit_plain",
     "kinds_of",
     "remarks",
     "replaces_tied_head",
@@ -32,6 +33,7 @@ _MAIN = (
 )
 """A layer has at most one of these."""
 _IN_ORDER = (replacement.REPLACEMENT, *_MAIN, difference.LORA_BIAS, difference.DIFFERENCE)
+_PAIR, _ALPHA = {"lora_up", "lora_down"}, {"alpha"}
 
 
 def kinds_of(layer: Layer) -> tuple[Kind, ...]:
@@ -97,6 +99,8 @@ def size(layer: Layer) -> Size:
 
 def remarks(layer: Layer) -> list[str]:
     """Where the result differs from ComfyUI's."""
+    if not layer.config and layer.tensors.keys() == _PAIR:
+        return []
     found = [kind.remark(layer) for kind in kinds_of(layer)]
     if not dora.SLOTS.isdisjoint(layer.tensors):
         found.append(dora.remark(layer))
@@ -104,6 +108,26 @@ def remarks(layer: Layer) -> list[str]:
     if from_config and (rank := size(layer).rank) and layer.scale(rank) != 1:
         found.append("Its alpha is in its configuration, and is applied. ComfyUI ignores it there.")
     return [remark for remark in found if remark]
+
+
+def fit_plain(layer: Layer, site: Site) -> Change | None:
+    """`fit`'s one change, if the layer is just two matrices that suit the weight as it is stored.
+
+    Nearly every layer is, and this takes a third of the time.
+    """
+    tensors, config = layer.tensors, layer.config
+    if tensors.keys() != _PAIR or layer.strangers or not layer.numbers.keys() <= _ALPHA:
+        return None
+    up, down = tensors["lora_up"], tensors["lora_down"]
+    tall, wide = up.stored.shape, down.stored.shape
+    if not (
+        len(tall) == len(wide) == 2 and tall[1] == wide[0] and site.shape == (tall[0], wide[1])
+    ):
+        return None
+    if 0 in tall or 0 in wide or site.transposed or (config and replacement.ties_weights(layer)):
+        return None
+    scale = layer.scale(wide[0])
+    return Change(lora.LowRank(up, down, scale)) if isfinite(scale) else None
 
 
 def fit(layer: Layer, site: Site) -> list[Change]:

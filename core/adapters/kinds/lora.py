@@ -36,7 +36,7 @@ class LowRank(NamedTuple):
 
     @property
     def rank(self) -> int:
-        return self.up.shape[1]
+        return self.up.stored.shape[1]
 
     @property
     def reads_weight(self) -> bool:

@@ -32,7 +32,7 @@ from ..workers import Task
 from .lane import Cell, GpuLane
 
 _BATCH = 256
-_STACKED_TOGETHER = 8
+_STACKED_TOGETHER = 16
 """More would save launches, but keep the card waiting at the start of each batch."""
 
 
@@ -99,10 +99,11 @@ def _as_whole(key: str, mosaic: Output, target: torch.Tensor, tiler: Tiler) -> _
 
 
 def _copy(batch: list[_Whole], _: GpuLane) -> list[tuple[str, Tally]]:
-    """A few launches for all. As codes, because that kernel takes narrow floats through float32."""
+    """A few launches for all. As codes, which no conversion in that kernel can change."""
     code = torch_code_type(batch[0].source.dtype)
     targets = [whole.target.view(code) for whole in batch]
-    torch._foreach_copy_(targets, [whole.source.tensor.view(code) for whole in batch])
+    sources = [whole.source.tensor.view(code) for whole in batch]
+    torch._foreach_copy_(targets, sources)  # pyright: ignore[reportPrivateImportUsage]
     return []
 
 

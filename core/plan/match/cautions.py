@@ -43,8 +43,10 @@ def _about_alphas(placed: Sequence[Layer]) -> Iterator[str]:
             f"An alpha of 0 turns off the factors of {counted(len(zeros), 'layer')}, such as "
             f"{zeros[0].name}, as in ComfyUI. kohya and LyCORIS would read it as the rank."
         )
-    unscaled = (layer for layer in placed if layer.alpha is None and not layer.config)
-    if any(layer.name.startswith(PEFT_PREFIX) for layer in unscaled):
+    unconfigured = (
+        each for each in placed if not each.config and each.name.startswith(PEFT_PREFIX)
+    )
+    if any(layer.alpha is None for layer in unconfigured):
         yield (
             f"It has peft's names but no {ADAPTER_CONFIG}, so its alpha is taken to equal its "
             "rank, as in ComfyUI and diffusers. If you have that file, put it beside the LoRA."

@@ -126,6 +126,13 @@ def _fit(model: Model, layer: Layer, places: Sequence[Place]) -> list[Placement]
     if len(places) > 1:
         keys = (" + ".join(each.view.sources) for each in places)
         return Unplaced(layer.name, faults.TWO_PLACES, " or ".join(keys))
+    view = place.stored
+    if (
+        not place.resized
+        and view.dtype.is_weight
+        and (plain := kinds.fit_plain(place.layer, place))
+    ):
+        return [Placement(layer.name, place.component.role, plain, view, view)]
     try:
         changes = kinds.fit(place.layer, place)
         views = [place.view_of(change.parameter) for change in changes]
@@ -162,6 +169,9 @@ def _homeless(model: Model, layer: Layer) -> Unplaced:
 
 
 def _duplicates(fitted: Mapping[str, list[Placement]]) -> Iterator[Unplaced]:
+    frames = [each.frame.pieces for placements in fitted.values() for each in placements]
+    if len({pieces and pieces[0][:2] for pieces in frames}) == len(frames):
+        return  # no two even start at the same element
     owners: dict[object, str] = {}
     for name, placements in fitted.items():
         for placement in placements:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -71,7 +70,7 @@ class Place:
 
     @property
     def view(self) -> Mosaic:
-        return self._resized(self.stored)
+        return self._resized(self.stored) if self.resized else self.stored
 
     def _resized(self, view: Mosaic) -> Mosaic:
         if self.resized and view.is_run:
@@ -101,9 +100,10 @@ class Place:
             return bool(up and down and up.shape[1:2] == down.shape[2:])
         if len(shape) != 2 or not pieces:
             return False
-        if self.component.family is None and self.layer.config.get("fan_in_fan_out"):
+        component = self.naming.component
+        if component.family is None and self.layer.config.get("fan_in_fan_out"):
             return "lora_embedding_A" not in self.layer.tensors and "lm_head" not in self.name
-        return self.component.is_transposed(pieces[0].source)
+        return component.is_transposed(pieces[0].source)
 
     @property
     def may_widen(self) -> bool:
@@ -169,40 +169,41 @@ def _search(
     whole_names: bool = False,
 ) -> None:
     """Layouts may use one name for different tensors. The one that knows most names decides."""
-    hits: dict[str, list[tuple[Layer, Naming, list[str]]]] = {}
-    votes: Counter[Naming] = Counter()
+    searches: list[tuple[int, Naming, list[tuple[Layer, list[str]]]]] = []
     for layout in component.layouts:
         naming = Naming(component, layout)
-        for layer in layers:
-            found = [
-                (meant, naming, names)
-                for meant in (layer, *layer.parameters)
-                if (names := _find(naming, meant, whole_names))
-            ]
-            if found:
-                hits.setdefault(layer.name, []).extend(found)
-                votes[naming] += 1
-        if votes[naming] == len(layers):
+        found = [
+            (meant, names)
+            for layer in layers
+            for meant in (layer, *layer.parameters)
+            if (names := _find(naming, meant, whole_names))
+        ]
+        votes = len({layer.name for layer, _ in found})
+        searches.append((votes, naming, found))
+        if votes == len(layers):
             break
-    for name, found in hits.items():
-        most = max(votes[naming] for _, naming, _ in found)
-        known = places[name]
-        for layer, naming, names in found:
-            if votes[naming] < most:
+    most: dict[str, int] = {}
+    for votes, naming, found in sorted(searches, key=lambda search: -search[0]):
+        for layer, names in found:
+            if most.setdefault(layer.name, votes) > votes:
                 continue
+            known = places[layer.name]
             for each in names:
                 view = naming.view[each]
-                if all(place.stored != view for place in known):
+                if not known or all(place.stored != view for place in known):
                     known.append(Place(layer, naming, each, view))
+    for name in most:
+        known = places[name]
         if len(known) > 1 and known[0].layer.is_parameter:
             sides = sorted(kinds.size(known[0].layer)[:2])
             known[:] = [each for each in known if sorted(each.shape[-2:]) == sides] or known[:1]
 
 
 def _find(naming: Naming, layer: Layer, whole_names: bool) -> list[str]:
-    address, prefix = layer.address, naming.component.prefix
+    address = layer.address
     if not whole_names and (names := naming.find(address.module, address.flat)):
         return names
+    prefix = naming.component.prefix
     if address.flat:
         whole, prefix = address.module, prefix.replace(".", "_")
     else:

@@ -1,6 +1,8 @@
 """What an adapter says about itself, and what counts as one."""
 
+import itertools
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,7 +11,7 @@ from hypothesis import strategies as st
 from safetensors.torch import save_file
 
 from tensorweld.core import RefusalError
-from tensorweld.core.adapters import is_adapter, open_adapter
+from tensorweld.core.adapters import is_adapter, kinds, open_adapter
 from tensorweld.core.adapters.kinds import _IN_ORDER
 from tensorweld.core.storage import Checkpoint
 from tests.support.adapters import KEYLISTS, factors, fused, header_only, key_list
@@ -103,3 +105,20 @@ def test_any_shapes_are_fused_or_refused(form, extras, data):
     assert all(
         result[key].shape == base[key].shape and result[key].isfinite().all() for key in base
     )
+
+
+def test_the_short_way_to_fit_a_plain_lora_agrees_with_the_long_one():
+    shapes = [(4, 2), (2, 4), (2, 6), (4, 0), (0, 6), (4, 2, 1, 1), (2, 6, 1, 1)]
+    extras = [{}, {"a.dora_scale": torch.ones(4, 1)}, {"a.lora_up.odd": torch.ones(1)}]
+    extras += [{"a.alpha": torch.tensor(alpha)} for alpha in (3.0, torch.nan, [1.0, 2.0])]
+    extras += [{"a.on_input": torch.tensor(1.0)}]
+    taken = 0
+    for up, down, extra, transposed in itertools.product(shapes, shapes, extras, (False, True)):
+        pair = {"a.lora_up.weight": torch.ones(up), "a.lora_down.weight": torch.ones(down)}
+        [layer] = open_adapter(pair | extra).layers
+        for shape in ((4, 6), (4, 4)):
+            site = SimpleNamespace(shape=shape, transposed=transposed, may_widen=False)
+            if change := kinds.fit_plain(layer, site):
+                assert kinds.fit(layer, site) == [change]
+                taken += 1
+    assert taken == 4

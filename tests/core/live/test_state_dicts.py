@@ -25,6 +25,32 @@ def test_results_are_accurate_and_inputs_untouched(device):
         assert_accurate(tensor, base[key].cpu().double() + update)
 
 
+def test_matrices_of_one_shape_keep_their_own_factors_and_scales(device):
+    shapes = {f"blocks.{n}.weight": (24, 40) for n in range(40)}
+    base = random_weights(shapes, device=device)
+    first = random_lora(shapes, 4, 0.01)
+    first |= random_lora(shapes, 6, 0.01, 2, where="s.1")
+    first |= random_lora(shapes, 4, 0.01, 3, torch.float32, where="s.2")
+    second = random_lora(shapes, 3, 0.01, 4, torch.bfloat16, where="s.3")
+    ranks = {key.removesuffix("lora_A.weight"): len(t) for key, t in first.items() if "_A" in key}
+    alphas = {
+        f"{name}alpha": torch.tensor(rank * n / 8)
+        for n, (name, rank) in enumerate(ranks.items(), 1)
+    }
+    fused = fuse_state_dict(base, [first | alphas, (second, -0.5)], rounding="nearest")
+    for n, (key, tensor) in enumerate(fused.items(), 1):
+        update = exact_update(key, [(first, n / 8), (second, -0.5)])
+        assert_accurate(tensor, base[key].cpu().double() + update)
+
+
+def test_untouched_tensors_of_any_type_keep_their_bits(device):
+    noise = torch.randint(256, (4096,), generator=torch.Generator().manual_seed(0)).byte()
+    types = (torch.bfloat16, torch.float16, torch.float32, torch.float64, torch.float8_e5m2)
+    base = {f"{dtype}": noise.to(device).view(dtype) for dtype in (*types, torch.uint16)}
+    for tensor in fuse_state_dict(base, []).values():
+        assert torch.equal(tensor.view(torch.uint8).cpu(), noise)
+
+
 def test_out_is_reused_and_keeps_nothing_of_the_old_result(device):
     base = random_weights(SHAPES, device=device)
     out = fuse_state_dict(base, [STYLE, DETAIL])

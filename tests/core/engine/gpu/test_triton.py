@@ -23,6 +23,24 @@ def test_the_interpreted_kernels_equal_the_cpus():
     check("interpret", TRITON_INTERPRET="1")
 
 
+@pytest.mark.parametrize("stack", [0, 2, 3, 5])
+def test_matrices_stacked_together_get_the_operands_they_would_alone(stack):
+    import torch
+
+    from tensorweld.core.adapters.update import Factors
+    from tensorweld.core.engine.gpu import lane, triton_maths
+    from tensorweld.core.engine.ledger import Ledger
+    from tests.core.engine.gpu.triton_checks import STACKS, random_stack
+
+    gpu = lane.GpuLane(torch.device("cpu"), triton_maths, Ledger())
+    parts = random_stack(STACKS[stack], "cpu")
+    matrices = [[Factors(p.up * n, p.down / n, p.scale * n) for p in parts] for n in (1, 3, 5)]
+    for own, together in zip(matrices, gpu.stack_alike(matrices), strict=True):
+        torch.testing.assert_close(together, gpu.stack(own), rtol=0, atol=0)
+        assert together.operands.up.is_contiguous()
+        assert together.operands.down.is_contiguous()
+
+
 @pytest.mark.parametrize("architecture", ["80", "89", "90"])
 def test_the_kernel_compiles(architecture):
     check(architecture)
