@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from enum import Enum
+from math import log2
 from typing import NamedTuple
 
 
@@ -14,6 +15,11 @@ class FloatGrid(NamedTuple):
     largest: float
     largest_code: int
     has_infinity: bool
+
+    @property
+    def reach(self) -> float:
+        """Half a step past the largest value. Anything beyond counts as clipped."""
+        return self.largest + 2.0 ** (int(log2(self.largest)) - self.mantissa_bits - 1)
 
 
 class DType(Enum):

@@ -8,9 +8,9 @@ import numpy as np
 
 from ..dtypes import DType
 from .arrays import Array, as_codes, assign, on_host
-from .cpu.lane import KERNEL_GRIDS, NO_UPDATE
+from .cpu.lane import KERNEL_GRIDS
 from .lane import Codes, Lane, Product, expanded
-from .rounding import Pass, Tally, round_tile
+from .rounding import EASE, Pass, Tally, round_tile
 
 
 class Grid(NamedTuple):
@@ -20,8 +20,13 @@ class Grid(NamedTuple):
     steps: np.ndarray | None = None
     bounds: tuple[int, int] = (0, 0)
 
+    @property
+    def ease(self) -> float:
+        # Where steps are all alike, less dither drops the update's small elements from every row.
+        return 0.3 * EASE if self.dtype is DType.I8 else EASE
+
     def round(
-        self, base: Codes, update: np.ndarray, out: np.ndarray, each: Pass, counter: int
+        self, base: Codes, update: np.ndarray | None, out: np.ndarray, each: Pass, counter: int
     ) -> Tally:
         from .cpu import floats, levels
 
@@ -29,10 +34,12 @@ class Grid(NamedTuple):
             assert self.steps is not None
             arrays = (base.array, update, self.steps, self.bounds, out.view(np.int8))
             return Tally(
-                *levels.round_to_levels(*arrays, each.gain, each.dither, counter, each.chunks)
+                *levels.round_to_levels(
+                    *arrays, each.gain, each.dither, each.ease, counter, each.chunks
+                )
             )
         arrays = (base.array, KERNEL_GRIDS[base.dtype], update, out, KERNEL_GRIDS[self.dtype])
-        options = (each.gain, each.dither or None, counter, each.chunks, self.steps)
+        options = (each.gain, each.dither or None, each.ease, counter, each.chunks, self.steps)
         return Tally(*floats.add_and_round(*arrays, *options))
 
 
@@ -70,7 +77,7 @@ def round_on_host(
     row: int,
 ) -> Tally:
     if update is None:
-        return grid.round(base, NO_UPDATE, out, Pass(), counter)
+        return grid.round(base, None, out, Pass(), counter)
 
     def kernel(each: Pass) -> Tally:
         return grid.round(base, update, out, each, counter)
@@ -80,4 +87,4 @@ def round_on_host(
 
         if tally := round_best(lane, base, update, grid, out, counter, row):
             return tally
-    return round_tile(kernel, out.size, rounding)
+    return round_tile(kernel, out.size, rounding, grid.ease)

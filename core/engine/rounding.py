@@ -1,8 +1,8 @@
 """Rounding that keeps the update, for any grid and device.
 
-An update smaller than half a step vanishes under round-to-nearest. Calibrated rounding scales the
-update by a gain before choosing between the two neighbours of the exact result, and picks the
-gain at which the rounded tile has moved as far along the update as it should.
+An update smaller than half a step vanishes under round-to-nearest, and stochastic rounding keeps it
+at the price of noise. Calibrated rounding dithers less than that, which drops the noisiest part of
+the update, and scales the rest by the gain at which the tile has moved as far as it should.
 """
 
 from __future__ import annotations
@@ -17,6 +17,8 @@ from ..errors import RefusalError
 
 CHUNK = 1024
 """Kernels sum and sample in runs of this many elements."""
+RUN = 64
+"""So many neighbours share a dither. See `Pass`."""
 HASH_FIRST, HASH_SECOND = 0x7FEB352D, 0x846CA68B
 """Multipliers of the integer hash (Wellons's lowbias32) that every kernel dithers with."""
 
@@ -24,28 +26,36 @@ TAPER_FLOOR = 2.0**-10
 TOLERANCE = 0.008
 # Equal values would all flip at the same gain, and a narrowed base is full of ties. A sixteenth
 # of a step of dither spreads them out and adds 0.2% to the noise.
-_TIE_DITHER = 1 / 16
-_MOST_DITHER = 0.94
+TIE_DITHER = 1 / 16
+EASE = 0.7
+"""The `Pass.ease` of `auto`. More gives less noise and more bias, and models feel both."""
 _MAX_GAIN = 2.0**16
 _MAX_PASSES = 24
 _ALL, _SAMPLE, _EVEN, _ODD = (0, 1), (0, 17), (0, 2), (1, 2)
 _SAMPLED_FROM = 8 * _SAMPLE[1] * CHUNK
 _MOST_MADE_UP = 0.05
+_ROUGH = 0.015
 
 
 class Pass(NamedTuple):
     """One pass of a kernel over a tile.
 
-    In units of the local grid step, each magnitude becomes round(|base + Δ + (gain − 1)·t| +
-    dither·u), held to the two neighbours of base + Δ, where u from -0.5 to 0.5 is a hash of the
-    element's counter. t is Δ·(1 ÷ (1 + 16Δ⁴) + TAPER_FLOOR): nearest already keeps an update of a
-    step or more, and pushing that too would bias the small weights that meet large activations.
-    With no dither, and where Δ is zero, it goes to nearest. The pass covers `chunks`: the first,
-    and the step to the next.
+    In units of the local grid step, each magnitude becomes round(|base + Δ + p·t| + d·u), held to
+    the two neighbours of base + Δ, where u from -0.5 to 0.5 is a hash of the element's counter.
+    t is Δ·max(1 − 2Δ², TAPER_FLOOR): nearest already keeps an update of a step or more, and pushing
+    that too would bias the small weights that meet large activations.
+
+    With x = ΣΔ² ÷ Σ|Δ|·step over the element's `RUN`, the update's typical size in steps there,
+    d = max(TIE_DITHER, dither − ease·x) and p = (gain − 1) ÷ max(1, ease·x). So rows of large and
+    of small weights drop the same share of their update, and one gain serves them all.
+
+    With no dither, and where Δ is zero, an element goes to nearest. The pass covers `chunks`: the
+    first, and the step to the next.
     """
 
     gain: float = 1.0
     dither: float = 0.0
+    ease: float = 0.0
     chunks: tuple[int, int] = _ALL
 
 
@@ -91,7 +101,7 @@ def first_counter(seed: int, tensor: str) -> int:
     return zlib.crc32(f"{seed}:{tensor}".encode())
 
 
-def round_tile(kernel: Kernel, size: int | None, rounding: str) -> Tally:
+def round_tile(kernel: Kernel, size: int | None, rounding: str, ease: float = EASE) -> Tally:
     """Run the passes that `rounding` needs, and leave the tile written.
 
     `size` is None for a kernel that makes only whole passes.
@@ -100,38 +110,49 @@ def round_tile(kernel: Kernel, size: int | None, rounding: str) -> Tally:
         return kernel(Pass())
     if rounding == "stochastic":
         return kernel(Pass(dither=1.0))
-    is_sampled = size is not None and size >= _SAMPLED_FROM
-    nearest = kernel(Pass(chunks=_SAMPLE)) if is_sampled else None
+    nearest = kernel(Pass(chunks=_SAMPLE)) if _is_sampled(size) else None
     if nearest is None or _miss(nearest) <= 1.5 * TOLERANCE:
         nearest = kernel(Pass())
         if _miss(nearest) <= TOLERANCE:
             return nearest
-        return _calibrate(kernel, Pass(dither=_dither_after(nearest)), None)[2]
+        return _calibrate(kernel, _pass_after(nearest, ease), None)[2]
 
     # A sample's gain misses by a percent or two. Rather than round everything again, round half
     # the chunks with it and let the other half make up for them.
-    dither = _dither_after(nearest)
-    gain, slope, _ = _calibrate(kernel, Pass(1.0, dither, _SAMPLE), None)
-    even = kernel(Pass(gain, dither, _EVEN))
+    whole = _pass_after(nearest, ease)
+    gain, slope, _ = _calibrate(kernel, whole._replace(chunks=_SAMPLE), None, _ROUGH)
+    even = kernel(whole._replace(gain=gain, chunks=_EVEN))
     slope = slope or 1.0
     step = _step(gain, even, slope)
     if _miss(even) <= _MOST_MADE_UP:
-        odd = Pass(gain + 2 * step, dither, _ODD)
+        odd = whole._replace(gain=gain + 2 * step, chunks=_ODD)
         tally = _calibrate(lambda each: even.plus(kernel(each)), odd, slope / 2)[2]
         # Odd chunks that hold little of the update would have been bent out of shape.
         if _miss(tally) <= TOLERANCE and tally.update_squared >= 1.5 * even.update_squared:
             return tally
-    return _calibrate(kernel, Pass(gain + step, dither), slope)[2]
+    return _calibrate(kernel, whole._replace(gain=gain + step), slope)[2]
 
 
-def _dither_after(nearest: Tally) -> float:
-    """More dither, the more of the update nearest lost.
+def rough_pass(kernel: Kernel, size: int, ease: float) -> tuple[Pass, Tally]:
+    """A pass that would keep the update to within a few percent, and about what nearest would do.
 
-    A gain alone gives the large weights' share of the update to the small ones, which some models
-    feel more than noise. Noise above 1 means that the base is being narrowed, and loses nothing.
+    The tile is left unfinished.
     """
-    lost = max(0.0, 1 - nearest.kept) if nearest.noise <= 1.001 else 0.0
-    return min(_MOST_DITHER, _TIE_DITHER + 4 * lost)
+    chunks = _SAMPLE if _is_sampled(size) else _ALL
+    nearest = kernel(Pass(chunks=chunks))
+    whole = _pass_after(nearest, ease)
+    gain, _, _ = _calibrate(kernel, whole._replace(chunks=chunks), None, _ROUGH)
+    return whole._replace(gain=gain), nearest
+
+
+def _is_sampled(size: int | None) -> bool:
+    return size is not None and size >= _SAMPLED_FROM
+
+
+def _pass_after(nearest: Tally, ease: float) -> Pass:
+    """Noise above 1 means that the base is being narrowed, which brings a dither of its own."""
+    is_losing = nearest.kept < 1 and nearest.noise <= 1.001
+    return Pass(dither=1.0, ease=ease) if is_losing else Pass(dither=TIE_DITHER)
 
 
 def _step(gain: float, tally: Tally, slope: float | None) -> float:
@@ -148,7 +169,7 @@ def _miss(tally: Tally) -> float:
 
 
 def _calibrate(
-    kernel: Kernel, first: Pass, slope: float | None
+    kernel: Kernel, first: Pass, slope: float | None, tolerance: float = TOLERANCE
 ) -> tuple[float, float | None, Tally]:
     """Find the gain at which kept is 1, by secants. Kept never falls as the gain rises."""
     gain, too_low, too_high = first.gain, -inf, inf
@@ -159,7 +180,7 @@ def _calibrate(
             slope = (tally.kept - tried[-1][1].kept) / (gain - tried[-1][0])
         elif tried:
             slope = 0.0
-        if _miss(tally) <= TOLERANCE:
+        if _miss(tally) <= tolerance:
             return gain, slope, tally
         tried.append((gain, tally))
         too_low, too_high = (gain, too_high) if tally.kept < 1 else (too_low, gain)

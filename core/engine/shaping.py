@@ -1,33 +1,35 @@
-"""`best` rounding: keeping the update line by line, with the error where a layer feels it least.
+"""`best` rounding: the error goes where a layer should feel it least.
 
-Each element takes one of the two neighbours of its exact value. Gains make every row and every
-column keep its share of the update. Then elements swap wherever that takes more error out of the
-sensitive directions than it adds elsewhere.
+Each element takes one of the two neighbours of its exact value. It leans as in calibrated rounding,
+and goes the other way where that takes more error out of the sensitive directions than it adds.
 """
 
 from __future__ import annotations
 
+from math import inf
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..dtypes import DType
-from .cpu import feedback
-from .cpu.balance import balance
-from .cpu.choices import Choices, among_floats, among_levels
+from ..dtypes import GRIDS, DType
+from .cpu.feedback import Aims, Cell, add_finite, lines_of, sweep
 from .cpu.lane import KERNEL_GRIDS, CpuLane
-from .cpu.sensitivity import Side, guess_sides
-from .cpu.transpose import copy_turned
+from .cpu.sensitivity import guess_sides
 from .lane import Codes, Lane
-from .rounding import TOLERANCE, Pass, Tally
+from .rounding import TOLERANCE, Pass, Tally, rough_pass
 
 if TYPE_CHECKING:
     from .grids import Grid
 
-# Small weights go first, so that the cheapest swaps are the ones made.
-_WEIGHTS = (0.3, 1.0)
-_PULL = 300
+_EASE = 20
+"""Times `auto`'s. The feedback takes out much of the bias that dither is there to prevent."""
+_PUSH = 0.85
+"""The share of the calibrated push that is used. The feedback finds better places for the rest."""
+_PULLS = (15.0, 100.0, 300.0, 300.0)
+"""One for each sweep. Those after the second are made only if the update is not yet kept."""
 _SHORTEST_LINE = 8
+_WHOLE_NUMBERS = (7, 7, 0.0, 0, False)
+"""The float grid whose step is 1 up to 256."""
 
 
 def round_best(
@@ -36,50 +38,40 @@ def round_best(
     """None means that the cell is too small or too odd for this, and `out` is still to write."""
     if out.size % row or min(row, out.size // row) < _SHORTEST_LINE:
         return None
-    nearest = grid.round(base, update, out, Pass(), counter)
-    if not nearest.error_squared or not 0 < nearest.update_squared < np.inf:
-        return nearest
-    errors, swaps, costs, spare = (
-        lane.buffer(slot, 4 * out.size).view(np.float32)
-        for slot in ("errors", "swaps", "costs", "spare")
-    )
-    turns = lane.buffer("turns", out.size).view(np.int8)
-    flat = Choices(out.view(f"uint{8 * out.itemsize}"), update, errors, swaps, turns)
-    if grid.dtype is DType.I8:
-        assert grid.steps is not None
-        among_levels(base.array, grid.steps, grid.bounds, flat, spare)
-    else:
-        grids = (KERNEL_GRIDS[base.dtype], KERNEL_GRIDS[grid.dtype])
-        among_floats(base.array, *grids, grid.steps, flat, spare)
-    choices = Choices(*(each.reshape(-1, row) for each in flat))
-    costs, spare = costs.reshape(-1, row), spare.reshape(-1, row)
-
+    cell = _cell(base, update, grid, counter, row)
+    moves = lane.buffer("moves", 4 * out.size).view(np.float32)
+    squared = add_finite(cell.base, cell.base_grid, update, moves)
+    if not 0 < squared < inf:
+        return None
     with np.errstate(all="ignore"):  # lines may be all zeros
-        sides = guess_sides(spare, choices.update)
-        balance(choices, nearest, grid.dtype is DType.I8, counter, costs, spare)
-    _clear(CpuLane(lane.ledger), choices, costs, sides, nearest.update_squared)
-    along, squared = feedback.sums(choices.errors, choices.update)
-    shaped = nearest._replace(error_along=along, error_squared=squared)
-    return shaped if abs(shaped.kept - 1) <= TOLERANCE else None
+        sides = guess_sides(moves.reshape(-1, row), update.reshape(-1, row))
+    lines = lines_of(*sides, CpuLane(lane.ledger).zeros)
+
+    def kernel(each: Pass) -> Tally:
+        return grid.round(base, update, out, each, counter)
+
+    lean, nearest = rough_pass(kernel, out.size, _EASE * grid.ease)
+    each = (1 + _PUSH * (lean.gain - 1), lean.dither, lean.ease)
+    # The more nearest loses, the more of the error in these directions is bias, which adds up.
+    weight = 3 + 24 * min(1.0, max(0.0, 1 - nearest.kept)) ** 2
+    along, earlier = 0.0, update
+    for index, pull in enumerate(_PULLS):
+        aims = Aims(weight, pull, squared)
+        along, error = sweep(cell, grid.steps, each, lines, aims, along, earlier, moves)
+        earlier = moves
+        if index and abs(along) <= TOLERANCE * squared:
+            clipped = grid.round(base, moves, out, Pass(), counter).clipped
+            return Tally(along, squared, error, clipped)
+    return None
 
 
-def _clear(
-    host: CpuLane, choices: Choices, costs: np.ndarray, sides: tuple[Side, Side], squared: float
-) -> None:
-    """Take error out of the sides' directions. `squared` is ⟨Δ, Δ⟩."""
-    rows, columns = sides
-    across = host.matmul(choices.errors, _turned(columns.directions * columns.stress))
-    down = host.matmul(rows.directions * rows.stress, choices.errors)
-    by_row = _turned(np.vstack([_turned(across) * rows.stress, rows.directions]))
-    by_column = _turned(np.vstack([columns.directions, down * columns.stress]))
-    along, _ = feedback.sums(choices.errors, choices.update)
-    for weight in _WEIGHTS:
-        slopes = host.matmul(by_row, _turned(by_column))
-        lines = ((rows.stress, columns.stress), by_row, by_column)
-        along = feedback.sweep(choices, costs, slopes, *lines, weight, along, _PULL / squared)
-
-
-def _turned(matrix: np.ndarray) -> np.ndarray:
-    out = np.empty(matrix.shape[::-1], np.float32)
-    copy_turned(out, matrix.T)
-    return out
+def _cell(base: Codes, update: np.ndarray, grid: Grid, counter: int, row: int) -> Cell:
+    if grid.dtype is DType.I8:
+        steps, (low, high), reach = _WHOLE_NUMBERS, grid.bounds, inf
+    else:
+        steps = KERNEL_GRIDS[grid.dtype]
+        low, high, reach = -steps[2], steps[2], GRIDS[grid.dtype].reach
+    bounds = (float(low), float(high))
+    return Cell(
+        base.array, KERNEL_GRIDS[base.dtype], update, row, steps, bounds, float(reach), counter
+    )

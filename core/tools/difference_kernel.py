@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from numba import njit
 
-from ..engine.cpu.floats import add_product
+from ..engine.cpu.vectors import add_product
 
 
 @njit(nogil=True, cache=True)

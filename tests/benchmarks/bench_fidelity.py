@@ -1,6 +1,6 @@
 """How close a model fused in scaled fp8 or Q8_0 stays to the exactly fused one, in its predictions.
 
-python -m tests.benchmarks.bench_fidelity [--seeds 5] [--plot docs/images/rounding.svg]
+python -m tests.benchmarks.bench_fidelity [--seeds 5] [--only fp8] [--plot docs/images/rounding.svg]
 """
 
 import argparse
@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
 from tensorweld.core import fuse
 from tests.benchmarks.fidelity_texts import MEASURED, TRAINED
@@ -29,7 +29,7 @@ class Case:
     """`weights` are [out, in] views of the model's parameters, and `factors` their (up, down)."""
 
     model: torch.nn.Module
-    tokens: list[torch.Tensor]
+    prompts: list[dict]
     weights: list[torch.Tensor]
     factors: list[tuple[torch.Tensor, torch.Tensor]]
 
@@ -37,21 +37,31 @@ class Case:
     def predict(self, weights):
         for target, values in zip(self.weights, weights, strict=True):
             target.copy_(values)
-        return torch.cat([self.model(each).logits[0] for each in self.tokens]).log_softmax(-1)
+        return torch.cat([self.model(**each).logits[0] for each in self.prompts]).log_softmax(-1)
 
 
 def divergence(exact, other):
     return torch.nn.functional.kl_div(other, exact, log_target=True, reduction="batchmean").item()
 
 
+def has_encoder(name):
+    return AutoConfig.from_pretrained(name).is_encoder_decoder
+
+
 def load(name):
-    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
+    kind = AutoModelForSeq2SeqLM if has_encoder(name) else AutoModelForCausalLM
+    return kind.from_pretrained(name, dtype=torch.float32).eval()
 
 
 def tokenise(name, texts):
+    """A model with an encoder reads the first quarter of a text, and predicts the rest."""
     tokenizer = AutoTokenizer.from_pretrained(name)
     joined = (text if "def " in text else text.replace("\n", " ") for text in texts)
-    return [tokenizer(text, return_tensors="pt").input_ids for text in joined]
+    tokens = [tokenizer(text, return_tensors="pt").input_ids for text in joined]
+    parts = [(each, each) for each in tokens]
+    if has_encoder(name):
+        parts = [each.tensor_split([each.shape[1] // 4], 1) for each in tokens]
+    return [{"input_ids": read, "labels": predicted} for read, predicted in parts]
 
 
 def smollm2():
@@ -75,8 +85,8 @@ def trained(name, layers, is_transposed=False):
     )
     tuned, texts = get_peft_model(load(name), config), tokenise(name, TRAINED)
     optimiser = torch.optim.AdamW([each for each in tuned.parameters() if each.requires_grad], 1e-3)
-    for tokens in texts * 10:
-        tuned(tokens, labels=tokens).loss.backward()
+    for prompt in texts * 10:
+        tuned(**prompt).loss.backward()
         optimiser.step()
         optimiser.zero_grad()
     adapted = [each for each in tuned.modules() if hasattr(each, "lora_A")]
@@ -91,9 +101,13 @@ def gpt2():
 
 
 def pythia():
-    """Held out from the tuning for fp8."""
     layers = ["query_key_value", "dense", "dense_h_to_4h", "dense_4h_to_h"]
     return trained("EleutherAI/pythia-160m", layers)
+
+
+def flan_t5():
+    """Held out: nothing about the methods was chosen on this model."""
+    return trained("google/flan-t5-small", ["q", "k", "v", "o", "wi_0", "wi_1", "wo"])
 
 
 class ScaledFp8:
@@ -122,8 +136,10 @@ CASES = {
     "SmolLM2-135M, fp8": (smollm2, ScaledFp8()),
     "GPT-2, fp8": (gpt2, ScaledFp8()),
     "Pythia-160M, fp8": (pythia, ScaledFp8()),
+    "Flan-T5-small, fp8": (flan_t5, ScaledFp8()),
     "SmolLM2-135M, Q8_0": (smollm2, Q8()),
     "Pythia-160M, Q8_0": (pythia, Q8()),
+    "Flan-T5-small, Q8_0": (flan_t5, Q8()),
 }
 
 
@@ -191,10 +207,11 @@ def plot(results, path):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--only", default="", help="part of a title, such as fp8")
     parser.add_argument("--plot")
     arguments = parser.parse_args()
     results = {}
-    for title in CASES:
+    for title in (each for each in CASES if arguments.only in each):
         with scratch_folder() as folder:
             results[title] = measure(title, arguments.seeds, folder)
     if arguments.plot:

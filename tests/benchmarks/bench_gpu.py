@@ -11,11 +11,11 @@ from tensorweld.core.dtypes import DType
 from tensorweld.core.engine.arrays import tensor_codes
 from tensorweld.core.engine.gpu import triton_maths
 from tensorweld.core.engine.lane import Codes
-from tensorweld.core.engine.rounding import Pass
+from tensorweld.core.engine.rounding import EASE, Pass
 from tests.benchmarks.harness import check_target, time_call
 from tests.support.flux import flux_shapes, random_lora, random_weights
 
-PASSES = {"nearest": Pass(), "stochastic": Pass(dither=1.0), "calibrated": Pass(1.5, 1 / 16)}
+PASSES = {"nearest": Pass(), "stochastic": Pass(dither=1.0), "calibrated": Pass(1.5, 1.0, EASE)}
 
 
 def milliseconds(function):

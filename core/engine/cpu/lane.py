@@ -15,7 +15,6 @@ from ...dtypes import GRIDS, DType
 from ..lane import Codes, Lane, Product, expanded
 from ..rounding import Pass, Tally, round_tile
 
-NO_UPDATE = np.empty(0, np.float32)
 # Plain tuples, which numba takes fastest. Kernels ignore the grid of a float32.
 KERNEL_GRIDS = {dtype: tuple(GRIDS.get(dtype, GRIDS[DType.BF16])) for dtype in (DType.F32, *GRIDS)}
 
@@ -92,13 +91,13 @@ class CpuLane(Lane):
             self.decode(base, out.array)
             return Tally()
         if update is None:
-            update, rounding = NO_UPDATE, "nearest"
+            rounding = "nearest"
         update = expanded(self, update)
         if out.dtype is DType.F32:
             return Tally(*floats.add_wide(base.array, base_grid, update, out.array))
 
         def kernel(each: Pass) -> Tally:
-            arguments = (each.gain, each.dither or None, counter, each.chunks, None)
+            arguments = (each.gain, each.dither or None, each.ease, counter, each.chunks, None)
             sums = floats.add_and_round(base.array, base_grid, update, out.array, grid, *arguments)
             return Tally(*sums)
 

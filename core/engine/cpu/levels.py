@@ -7,18 +7,23 @@ from typing import Any
 import numpy as np
 from numba import njit
 
-from ..rounding import CHUNK
-from .floats import (
-    add32,
+from ..rounding import CHUNK, RUN
+from .floats import load_update, load_values
+from .nudges import aim, neighbour, run_size
+from .vectors import (
     add_product,
     f32,
-    i32,
-    neighbour,
-    reinterpret,
-    tapered,
-    uniform,
-    value_of,
-    xor32,
+    fma,
+    greatest,
+    lane_numbers,
+    least,
+    load,
+    most,
+    store,
+    to_int,
+    total,
+    where,
+    zeros,
 )
 
 _BATCH = 128
@@ -62,61 +67,51 @@ def widen_range(
         band = (first_row + row) // height - first_row // height
         for group in range(reach.shape[2]):
             start = row * columns + group * width
-            codes = base[start : min(start + width, (row + 1) * columns)]
-            deltas = update[start:] if update is not None else None
-            # Positive floats order as their bits do, and integer maxima vectorise.
-            below = above = i32(0)
-            for i in range(codes.size):
-                value = value_of(codes[i], grid) * f32(factor)
-                if update is not None:
-                    value += deltas[i]  # pyright: ignore[reportOptionalSubscript]
-                bits = reinterpret(value if abs(value) < f32(np.inf) else f32(0))
-                below, above = max(below, xor32(bits, i32(-0x80000000))), max(above, bits)
-            reach[0, band, group] = max(reach[0, band, group], reinterpret(below))
-            reach[1, band, group] = max(reach[1, band, group], reinterpret(above))
+            stop = min(start + width, (row + 1) * columns)
+            below = above = zeros()
+            for at in range(start, stop, RUN):
+                values = load_values(base, at, grid) * factor + load_update(update, at)
+                values = where((abs(values) < np.inf) & (lane_numbers() < stop - at), values, 0)
+                below, above = most(-values, below), most(values, above)
+            reach[0, band, group] = max(reach[0, band, group], greatest(below))
+            reach[1, band, group] = max(reach[1, band, group], greatest(above))
 
 
 @njit(nogil=True, cache=True, error_model="numpy")
 def round_to_levels(
     base: np.ndarray,
-    update: np.ndarray,
+    update: np.ndarray | None,
     steps: np.ndarray,
     bounds: tuple[int, int],
     out: np.ndarray,
     gain: float,
     dither: float,
+    ease: float,
     counter: int,
     chunks: tuple[int, int],
 ) -> Any:
     """Round base + update to whole steps within the bounds, as `rounding.Pass` describes.
 
     Returns a `Tally`'s fields. What the bounds cut off counts as error, so that the gain makes up
-    for it. An empty `update` is none.
+    for it.
     """
-    low, high = f32(bounds[0]), f32(bounds[1])
-    push = f32(gain - 1)
-    nothing = np.zeros(CHUNK, np.float32)
     along = squared = error = 0.0
     for start in range(CHUNK * chunks[0], base.size, CHUNK * chunks[1]):
-        values, sizes, results = base[start : start + CHUNK], steps[start:], out[start:]
-        deltas = update[start:] if update.size else nothing
-        chunk_along = chunk_squared = chunk_error = f32(0)
-        first = i32(counter + start)
-        for i in range(values.size):
-            delta, step = deltas[i], sizes[i]
-            inverse = f32(1) / step if step != 0 else f32(0)
-            exact = values[i] + delta
-            place = exact * inverse
-            place = place if place > low else low
-            place = place if place < high else high
-            nudge = tapered(delta * inverse) * push + f32(dither) * uniform(add32(first, i32(i)))
-            chosen = neighbour(place, nudge if delta != 0 else f32(0))
-            results[i] = np.int8(i32(chosen))
+        alongs = errors = zeros()
+        for at in range(start, min(start + CHUNK, base.size), RUN):
+            delta, step = load_update(update, at), load(steps, at)
+            exact, inverse = load(base, at) + delta, where(step != 0, 1 / step, 0)
+            place, own = least(most(exact * inverse, bounds[0]), bounds[1]), total(delta * delta)
+            target = place
+            if dither:
+                size = run_size(own, total(abs(delta * step)))
+                target = aim(place, delta * inverse, size, (gain, dither, ease), counter + at)
+            chosen = neighbour(place, target)
+            store(out, at, to_int(chosen))
             miss = chosen * step - exact
-            chunk_along = add_product(chunk_along, miss, delta)
-            chunk_squared = add_product(chunk_squared, delta, delta)
-            chunk_error = add_product(chunk_error, miss, miss)
-        along, squared, error = along + chunk_along, squared + chunk_squared, error + chunk_error
+            alongs, errors = fma(miss, delta, alongs), fma(miss, miss, errors)
+            squared += own
+        along, error = along + total(alongs), error + total(errors)
     return along, squared, error, 0
 
 

@@ -14,48 +14,89 @@ from numba import njit, types
 from numba.core import cgutils, config
 from numba.extending import intrinsic
 
+from .vectors import inlined
+
 _FEATURES = config.CPU_FEATURES or binding.get_host_cpu_features().flatten()  # pyright: ignore[reportAttributeAccessIssue]
 # Six rows of accumulators and one of the down factor must fit the vector registers.
 PANEL = 64 if "+avx512f" in _FEATURES else 16
-_ROWS = 6
+ROWS = 6
 _CACHED_FLOATS = 48 * 1024
 """How much of the down factor stays in the core's own cache while rows go by."""
 
 
-@intrinsic
-def _block(_: Any, up: Any, panel: Any, rank: Any, out: Any, out_stride: Any) -> Any:
-    """out[6, PANEL] = up[6, rank] @ panel[rank, PANEL], all given as addresses."""
+def _block_of(width: int, is_added: bool) -> Any:
+    """out[6, width] = or += left[6, rank] @ right[rank, width].
+
+    Each matrix is given as its address and how many elements apart its rows lie.
+    """
+    scalar: Any = ir.FloatType()
+    vector: Any = ir.VectorType(scalar, width)
+    first_lane = ir.Constant(ir.VectorType(ir.IntType(32), width), None)
 
     def generate(_: Any, builder: Any, __: Any, arguments: Any) -> None:
-        scalar: Any = ir.FloatType()
-        vector: Any = ir.VectorType(scalar, PANEL)
-        first_lane = ir.Constant(ir.VectorType(ir.IntType(32), PANEL), None)
-        up, panel, rank, out, out_stride = arguments
+        left, right, rank, out = arguments
         multiply_add = cgutils.get_or_insert_function(
-            builder.module, ir.FunctionType(vector, [vector] * 3), f"llvm.fmuladd.v{PANEL}f32"
+            builder.module, ir.FunctionType(vector, [vector] * 3), f"llvm.fmuladd.v{width}f32"
         )
 
-        def pointer(address: Any, index: Any, to: Any) -> Any:
-            byte = builder.add(address, builder.mul(index, index.type(4)))
-            return builder.inttoptr(byte, to.as_pointer())
+        def pointer(matrix: Any, row: Any, column: Any, to: Any) -> Any:
+            address, stride = cgutils.unpack_tuple(builder, matrix)
+            first = builder.inttoptr(address, scalar.as_pointer())
+            index = builder.add(builder.mul(stride, row), column)
+            return builder.bitcast(builder.gep(first, [index]), to.as_pointer())
 
-        sums = [cgutils.alloca_once_value(builder, vector(None)) for _ in range(_ROWS)]
+        rows, zero = [rank.type(row) for row in range(ROWS)], rank.type(0)
+        targets = [pointer(out, row, zero, vector) for row in rows]
+        starts = (builder.load(each, align=4) if is_added else vector(None) for each in targets)
+        sums = [cgutils.alloca_once_value(builder, each) for each in starts]
         with cgutils.for_range(builder, rank) as loop:
-            k = loop.index
-            down = builder.load(pointer(panel, builder.mul(k, k.type(PANEL)), vector), align=4)
-            for row, total in enumerate(sums):
-                at = builder.add(builder.mul(rank, k.type(row)), k)
-                factor = builder.load(pointer(up, at, scalar))
+            line = builder.load(pointer(right, loop.index, zero, vector), align=4)
+            for row, total in zip(rows, sums, strict=True):
+                factor = builder.load(pointer(left, row, loop.index, scalar))
                 spread = builder.insert_element(vector(None), factor, ir.IntType(32)(0))
                 spread = builder.shuffle_vector(spread, spread, first_lane)
                 builder.store(
-                    builder.call(multiply_add, [spread, down, builder.load(total)]), total
+                    builder.call(multiply_add, [spread, line, builder.load(total)]), total
                 )
-        for row, total in enumerate(sums):
-            target = pointer(out, builder.mul(out_stride, rank.type(row)), vector)
+        for target, total in zip(targets, sums, strict=True):
             builder.store(builder.load(total), target, align=4)
 
-    return types.void(*[types.intp] * 5), generate
+    def typed(_: Any, left: Any, right: Any, rank: Any, out: Any) -> Any:
+        matrix = types.UniTuple(types.intp, 2)
+        return types.void(matrix, matrix, types.intp, matrix), generate
+
+    return intrinsic(typed)
+
+
+def small_product(columns: int, is_added: bool) -> Any:
+    """A compiled out[rows, columns] = or += left[rows, rank] @ right[rank, columns], for matrices
+    that fit the nearest cache. `matrix_at` gives them, and `rows` is a multiple of `ROWS`."""
+    width = min(PANEL, columns)
+    block = _block_of(width, is_added)
+
+    @inlined
+    def product(left: Any, right: Any, out: Any, rows: int, rank: int) -> None:
+        for row in range(0, rows, ROWS):
+            for column in range(0, columns, width):
+                block(
+                    _moved(left, row, 0), _moved(right, 0, column), rank, _moved(out, row, column)
+                )
+
+    return product
+
+
+@inlined
+def matrix_at(array: np.ndarray, row: int, column: int) -> tuple[int, int]:
+    """The part of a float32 matrix from this element on. The caller keeps the array alive."""
+    return _moved((np.intp(array.ctypes.data), array.shape[-1]), row, column)
+
+
+@inlined
+def _moved(matrix: tuple[int, int], row: int, column: int) -> tuple[int, int]:
+    return matrix[0] + 4 * (row * matrix[1] + column), matrix[1]
+
+
+_block = _block_of(PANEL, is_added=False)
 
 
 @njit(nogil=True, cache=True)
@@ -75,27 +116,23 @@ def multiply(up: np.ndarray, panels: np.ndarray, out: np.ndarray) -> None:
     """out = up @ down, for contiguous `up` and `out` and the packed down factor."""
     rows, columns = out.shape
     count, rank, _ = panels.shape
-    last_rows = np.zeros((_ROWS, rank), np.float32)
-    for row in range(rows % _ROWS):
+    last_rows = np.zeros((ROWS, rank), np.float32)
+    for row in range(rows % ROWS):
         for k in range(rank):
-            last_rows[row, k] = up[rows - rows % _ROWS + row, k]
-    edge = np.empty((_ROWS, PANEL), np.float32)
+            last_rows[row, k] = up[rows - rows % ROWS + row, k]
+    edge = np.empty((ROWS, PANEL), np.float32)
     group = max(1, _CACHED_FLOATS // (max(1, rank) * PANEL))
     for first in range(0, count, group):
-        for row in range(0, rows, _ROWS):
-            height = min(_ROWS, rows - row)
-            left = np.intp(up.ctypes.data) + 4 * row * rank
-            if height < _ROWS:
-                left = np.intp(last_rows.ctypes.data)
+        for row in range(0, rows, ROWS):
+            height = min(ROWS, rows - row)
+            left = matrix_at(up, row, 0) if height == ROWS else matrix_at(last_rows, 0, 0)
             for panel in range(first, min(count, first + group)):
-                right = np.intp(panels.ctypes.data) + 4 * panel * rank * PANEL
-                column = panel * PANEL
+                right, column = matrix_at(panels, panel * rank, 0), panel * PANEL
                 width = min(PANEL, columns - column)
-                if height == _ROWS and width == PANEL:
-                    target = np.intp(out.ctypes.data) + 4 * (row * columns + column)
-                    _block(left, right, rank, target, columns)  # pyright: ignore[reportCallIssue]
+                if height == ROWS and width == PANEL:
+                    _block(left, right, rank, matrix_at(out, row, column))
                     continue
-                _block(left, right, rank, np.intp(edge.ctypes.data), PANEL)  # pyright: ignore[reportCallIssue]
+                _block(left, right, rank, matrix_at(edge, 0, 0))
                 for i in range(height):
                     for j in range(width):
                         out[row + i, column + j] = edge[i, j]

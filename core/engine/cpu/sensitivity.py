@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import njit
 
-from .feedback import dot
-from .floats import add_product, f32
+from .vectors import add_product, f32, inlined
 
-DIRECTIONS = 20
+DIRECTIONS = 18
 _STRESS_RANGE = (0.5, 8.0)
-_ADAPTER, _LEVEL, _MEAN = 5.0, 3.0, 4.0
-"""What an error costs along each kind of direction, beside the 1 that it costs along any."""
 _LINES_PER_DIRECTION = 8
 _SAMPLED_LINES = 32
 _FAINT = 1e-6
@@ -21,8 +18,8 @@ _TINY = 1e-36
 
 
 class Side(NamedTuple):
-    """An error e across a matrix's rows, or across its columns, costs ‖s‖² + ‖directions·s‖², where
-    s = stress·e."""
+    """An error e across a matrix's rows, or across its columns, is felt as stress·e, and most
+    along the `directions`, which are orthonormal or zero."""
 
     stress: np.ndarray
     directions: np.ndarray
@@ -37,23 +34,31 @@ def guess_sides(weights: np.ndarray, update: np.ndarray) -> tuple[Side, Side]:
 def _side(moments: np.ndarray, update: np.ndarray) -> Side:
     squares, kurtosis, mean = moments
     # Channels that carry large activations or gradients learn small weights with heavy tails.
-    stress = kurtosis**0.8 / np.sqrt(squares)
+    stress = kurtosis**0.65 / np.sqrt(squares)
     stress = np.clip(np.nan_to_num(stress / np.median(stress), nan=1), *_STRESS_RANGE)
 
     count = min(len(update), _SAMPLED_LINES)
-    sample = np.ascontiguousarray(update[np.arange(count) * len(update) // count])
+    lines = np.empty((count + 2, stress.size), np.float32)
+    sample = lines[2:]
+    sample[:] = update[np.arange(count) * len(update) // count]
     sample /= abs(sample).max() or 1
     # Training moves busy channels less, so the size of a line's update says little about it.
     sample /= np.sqrt(np.square(sample).sum(0) + _FAINT)
-    adapter = sample[: _orthonormalise(sample, DIRECTIONS - 2, _FAINT)] * _ADAPTER**0.5
     # After ReLU or GELU all inputs lean one way. Before them, weights lean against the mean input.
-    level = np.full(stress.size, (_LEVEL / stress.size) ** 0.5)
-    mean = mean * np.sqrt(_MEAN / (np.square(mean).sum() + _TINY))
+    lines[0], lines[1] = 1, mean / np.sqrt(np.square(mean).mean() + _TINY)
+    lines *= stress**0.25
     # With few elements for each direction, clearing them would add more error than it saves.
-    found = np.vstack([adapter, level, mean])[: stress.size // _LINES_PER_DIRECTION]
-    directions = np.zeros((DIRECTIONS, stress.size), np.float32)
-    directions[: len(found)] = found
-    return Side(stress, directions)
+    found = _orthonormalise(lines, min(DIRECTIONS, stress.size // _LINES_PER_DIRECTION), _FAINT)
+    lines[found:] = 0
+    return Side(stress, lines[:DIRECTIONS])
+
+
+@inlined
+def dot(left: np.ndarray, right: np.ndarray) -> Any:
+    total = f32(0)
+    for j in range(left.size):
+        total = add_product(total, left[j], right[j])
+    return total
 
 
 @njit(nogil=True, cache=True, error_model="numpy")

@@ -11,7 +11,7 @@ import torch
 
 from ...dtypes import GRIDS, DType
 from ..lane import Codes
-from ..rounding import HASH_FIRST, HASH_SECOND, TAPER_FLOOR, Pass
+from ..rounding import HASH_FIRST, HASH_SECOND, RUN, TAPER_FLOOR, TIE_DITHER, Pass
 
 STRETCH = 1 << 20
 """A pass holds a dozen temporaries of this many elements."""
@@ -75,21 +75,32 @@ def _round(
     binade = (held.view(torch.int32) & _EXPONENT).clamp_(min=lowest)
     inverse = (_EXPONENT - binade).view(torch.float32)
     steps = held * inverse * 2 ** (mantissa - 1)
-    chosen = steps.round()
+    chosen, step = steps.round(), binade.view(torch.float32) * 2.0**-mantissa
     if each.dither:
         outward = torch.where(negative, -delta, delta) * inverse * 2 ** (mantissa - 1)
-        nudge = outward * (1 / (1 + 16 * outward**4) + TAPER_FLOOR) * (each.gain - 1)
-        nudge += each.dither * _uniform(counter, len(steps), steps.device)
+        eased = each.ease * _run_sizes(delta, step)
+        push = (each.gain - 1) / eased.clamp(min=1)
+        nudge = outward * (1 - 2 * outward**2).clamp_(min=TAPER_FLOOR) * push
+        dither = (each.dither - eased).clamp_(min=TIE_DITHER)
+        nudge += dither * _uniform(counter, len(steps), steps.device)
         nudged = (steps + nudge).round_().clamp_(steps.floor(), steps.ceil())
         chosen = torch.where(delta != 0, nudged, chosen)
     codes = ((binade - lowest) >> (23 - mantissa)) + chosen.int()
     codes = torch.where(before.isinf(), largest_code + has_infinity, codes)
     codes = torch.where(before.isnan(), sign_bit - 1, codes) - negative * sign_bit
-    step = binade.view(torch.float32) * 2.0**-mantissa
     within = size - held <= step / 2
     miss = torch.where(within, chosen * step - size, 0)
     counted = before.isfinite() if has_infinity else ~before.isnan()
     return codes, torch.where(negative, -miss, miss), (~within & counted).sum().float()
+
+
+def _run_sizes(delta: torch.Tensor, step: torch.Tensor) -> torch.Tensor:
+    """Each element's x. See `Pass`."""
+    squared, spread = (
+        torch.nn.functional.pad(terms, (0, -len(terms) % RUN)).view(-1, RUN).sum(1, keepdim=True)
+        for terms in (delta.square(), delta.abs() * step)
+    )
+    return (squared / spread.clamp_(min=1e-37)).expand(-1, RUN).flatten()[: len(delta)]
 
 
 def _uniform(counter: int, count: int, device: torch.device) -> torch.Tensor:

@@ -16,6 +16,8 @@ from .. import rounding
 _HASH_FIRST = tl.constexpr(rounding.HASH_FIRST)
 _HASH_SECOND = tl.constexpr(rounding.HASH_SECOND)
 _TAPER_FLOOR = tl.constexpr(rounding.TAPER_FLOOR)
+_TIE_DITHER = tl.constexpr(rounding.TIE_DITHER)
+_RUN = tl.constexpr(rounding.RUN)
 _EXPONENT = tl.constexpr(0x7F800000)
 _SIGN = tl.constexpr(-0x80000000)
 _WHOLE_BITS = tl.constexpr(0x4B400000)
@@ -95,18 +97,20 @@ def _hash(counter):
 
 
 @triton.jit
-def _reciprocal(values, NATIVE: tl.constexpr):
-    if NATIVE:
-        values = tl.inline_asm_elementwise(
-            "rcp.approx.ftz.f32 $0, $1;", "=r,r", [values], tl.float32, True, 1
-        )
-    else:
-        values = 1.0 / values
-    return values
+def _eased(push, dither, ease, minus, binade, GRID: tl.constexpr):
+    """Each element's p and d. See `rounding.Pass`. A run lies within one row of the tile."""
+    WIDTH: tl.constexpr = min(_RUN, minus.shape[1])
+    RUNS: tl.constexpr = [minus.shape[0], minus.shape[1] // WIDTH, WIDTH]
+    squared = tl.sum(tl.reshape(minus * minus, RUNS), 2, keep_dims=True)
+    spread = tl.sum(tl.reshape(tl.abs(minus) * _float(binade), RUNS), 2, keep_dims=True)
+    eased = ease * squared / tl.maximum(spread * 2.0 ** -GRID[0], 1e-37)
+    push = tl.broadcast_to(push / tl.maximum(eased, 1.0), RUNS)
+    dither = tl.broadcast_to(tl.maximum(dither - eased, _TIE_DITHER), RUNS)
+    return tl.reshape(push, minus.shape), tl.reshape(dither, minus.shape)
 
 
 @triton.jit
-def _offset(value, minus, counter, push, dither, GRID: tl.constexpr, MODE: tl.constexpr):
+def _offset(value, minus, counter, push, dither, ease, GRID: tl.constexpr, MODE: tl.constexpr):
     """Less than one step, in units of the value's last bit. Half a step rounds to nearest."""
     HALF: tl.constexpr = 1 << (22 - GRID[0])
     if MODE.dithered == 1:
@@ -115,9 +119,9 @@ def _offset(value, minus, counter, push, dither, GRID: tl.constexpr, MODE: tl.co
         binade = _binade(value, GRID)
         inward = _float(_bits(minus) ^ (_bits(value) & _SIGN)) * _float(0x7F800000 - binade)
         STEPS: tl.constexpr = 2.0 ** (GRID[0] - 1)
-        square = inward * inward
-        taper = _reciprocal(1.0 + (16 * STEPS**4) * square * square, MODE.native) + _TAPER_FLOOR
-        whole = _hash(counter).to(tl.float32) * (dither * HALF / 2.0**31)
+        taper = tl.maximum(1.0 - (2 * STEPS**2) * inward * inward, _TAPER_FLOOR)
+        push, dither = _eased(push, dither, ease, minus, binade, GRID)
+        whole = _hash(counter).to(tl.float32) * (dither * (HALF / 2.0**31))
         whole += inward * taper * (push * (-2.0 * HALF * STEPS))
         whole = tl.minimum(tl.maximum(whole, -HALF), HALF - 1) + _WHOLE
         offset = _bits(whole) - (_WHOLE_BITS - HALF)
@@ -125,7 +129,7 @@ def _offset(value, minus, counter, push, dither, GRID: tl.constexpr, MODE: tl.co
 
 
 @triton.jit
-def _choose(value, minus, counter, push, dither, GRID: tl.constexpr, MODE: tl.constexpr):
+def _choose(value, minus, counter, push, dither, ease, GRID: tl.constexpr, MODE: tl.constexpr):
     """The code for a value within the grid's range, and how far from the value it lies.
 
     Scaled so that the grid's least exponent is float32's, a value's bits are its code followed by
@@ -142,7 +146,7 @@ def _choose(value, minus, counter, push, dither, GRID: tl.constexpr, MODE: tl.co
         tie_goes_up = tl.where(lost == 0, tie_goes_up, (lost > 0).to(tl.int32))
     offset = tie_goes_up + (STEP // 2 - 1)
     if MODE.dithered:
-        drawn = _offset(value, minus, counter, push, dither, GRID, MODE)
+        drawn = _offset(value, minus, counter, push, dither, ease, GRID, MODE)
         # With no update, a value goes to nearest. On the base's own grid, any offset does that.
         offset = drawn if MODE.base_mantissa == GRID[0] else tl.where(minus != 0, drawn, offset)
     bits += offset
@@ -162,7 +166,7 @@ def _choose(value, minus, counter, push, dither, GRID: tl.constexpr, MODE: tl.co
 
 
 @triton.jit
-def _settle(before, minus, counter, push, dither, GRID: tl.constexpr, MODE: tl.constexpr):
+def _settle(before, minus, counter, push, dither, ease, GRID: tl.constexpr, MODE: tl.constexpr):
     """The codes of before - minus, their errors, and a mark that `_store_tally` reads.
 
     `minus` is 0 - update: subtracting that leaves -0 alone, as adding the update would not.
@@ -177,7 +181,7 @@ def _settle(before, minus, counter, push, dither, GRID: tl.constexpr, MODE: tl.c
     elif MODE.careful:
         size = _bits(exact) & 0x7FFFFFFF
         held = _float(tl.minimum(size, GRID[2]) | (_bits(exact) & _SIGN))
-        code, miss = _choose(held, minus, counter, push, dither, GRID, MODE)
+        code, miss = _choose(held, minus, counter, push, dither, ease, GRID, MODE)
         within = size <= GRID[2] + (1 << (22 - GRID[0]))
         miss = tl.where(within, miss + (held - exact), 0.0)
         stays_infinite = (tl.abs(before) == float("inf")) & (GRID[4] == 1)
@@ -185,7 +189,7 @@ def _settle(before, minus, counter, push, dither, GRID: tl.constexpr, MODE: tl.c
         code = tl.where(before != before, code | ((1 << (GRID[5] - 1)) - 1), code)
         mark = tl.where(within | stays_infinite | (before != before), 0.0, 1.0)
     else:
-        code, miss = _choose(exact, minus, counter, push, dither, GRID, MODE)
+        code, miss = _choose(exact, minus, counter, push, dither, ease, GRID, MODE)
         mark = tl.abs(exact)
     return code, miss, mark
 
@@ -221,6 +225,7 @@ def add_and_round(
     counter,
     push,
     dither,
+    ease,
     GRID: tl.constexpr,
     MODE: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -234,7 +239,7 @@ def add_and_round(
     minus = tl.zeros(index.shape, tl.float32)
     if update is not None:
         minus -= tl.load(update + index, mask=index < count, other=0.0)
-    code, miss, mark = _settle(before, minus, counter + index, push, dither, GRID, MODE)
+    code, miss, mark = _settle(before, minus, counter + index, push, dither, ease, GRID, MODE)
     tl.store(out + index, code.to(out.dtype.element_ty), mask=index < count)
     zero = tl.zeros([16], tl.float32)
     tally = _tallied((zero, zero, zero, zero), minus, miss, mark, MODE.careful)
@@ -266,6 +271,7 @@ def multiply_add_and_round(
     counter,
     push,
     dither,
+    ease,
     GRID: tl.constexpr,
     MODE: tl.constexpr,
     RANK: tl.constexpr,
@@ -314,7 +320,7 @@ def multiply_add_and_round(
         if WIDE_UP:
             delta = tl.dot(up_low, down_high, delta)  # pyright: ignore[reportPossiblyUnboundVariable]
         minus = tl.fma(tl.dot(up_high, down_high, delta), 0.0 - scale, 0.0)
-        code, miss, mark = _settle(before, minus, counter + index, push, dither, GRID, MODE)
+        code, miss, mark = _settle(before, minus, counter + index, push, dither, ease, GRID, MODE)
         tl.store(out + index, code.to(out.dtype.element_ty), mask=inside)
         tally = _tallied(tally, _by_thread(minus), _by_thread(miss), _by_thread(mark), MODE.careful)
     _store_tally(sums, tally, GRID, MODE.careful)

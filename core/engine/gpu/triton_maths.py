@@ -97,10 +97,11 @@ def launch(
     If a pass that is not `careful` counts any value as clipped, its results are void.
     """
     count = out.array.numel()
-    dithered = 0 if not each.dither else 1 if each[:2] == (1, 1) else 2
+    dithered = 0 if not each.dither else 1 if each[:3] == (1, 1, 0) else 2
     native = not careful and _converts_fp8(out.array.device)
     mode = Mode(grid_constants(base.dtype)[0], dithered, careful, native)
-    shared = (as_int32(counter), float(each.gain - 1), each.dither, grid_constants(out.dtype), mode)
+    nudge = (float(each.gain - 1), each.dither, each.ease)
+    shared = (as_int32(counter), *nudge, grid_constants(out.dtype), mode)
     kernels: Any = triton_kernels
     if not isinstance(update, Operands):
         kernels.add_and_round[(programs(update, count),)](

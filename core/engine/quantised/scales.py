@@ -12,7 +12,6 @@ from ...storage import QuantisedTensor
 from ...storage.codecs import ScaledCodec
 from ...storage.codecs.scaled import SCALE, ZERO
 from ..arrays import Array
-from ..cpu.floats import reach_of
 from ..gather import Sources, gather
 from ..lane import Codes, Lane
 from ..values import boxed
@@ -44,7 +43,7 @@ def safe_reach(codec: ScaledCodec, old: Scales) -> np.ndarray:
         # A new zero point would need the true range on both sides.
         limit = np.nan if codec.zero_type else INT8_BOUNDS[1] + _INT8_SLACK
     else:
-        limit = reach_of(tuple(GRIDS[codec.codes]))
+        limit = GRIDS[codec.codes].reach
     units = multipliers(codec, old.scales)
     is_plain = np.isfinite(units) & (units > 0) & (old.zeros == 0)
     return np.where(is_plain, units * np.float32(limit * (1 - 1e-5)), np.float32(np.nan))
@@ -63,7 +62,7 @@ def choose_scales(lane: Lane, codec: ScaledCodec, inherited: Scales, reach: np.n
         new = (below + above) / (high - low) if is_offset else largest / high
     else:
         grid = GRIDS[codec.codes]
-        excess = largest / abs(unit) / reach_of(tuple(grid)) * (1 + 1e-6)
+        excess = largest / abs(unit) / grid.reach * (1 + 1e-6)
         # A power of two moves every code along the same grid, and so loses nothing.
         growth = np.exp2(np.ceil(np.log2(np.fmax(excess, 1)))).astype(np.float32)
         old = old / growth if codec.naming.divides else old * growth

@@ -1,10 +1,17 @@
 """What `best` rounding does beyond `auto`."""
 
+import numpy as np
 import pytest
 import torch
 
 from tensorweld.core import fuse_state_dict
+from tensorweld.core.dtypes import DType
+from tensorweld.core.engine.cpu.lane import CpuLane
 from tensorweld.core.engine.cpu.sensitivity import guess_sides
+from tensorweld.core.engine.grids import Grid
+from tensorweld.core.engine.lane import Codes
+from tensorweld.core.engine.ledger import Ledger
+from tensorweld.core.engine.shaping import round_best
 from tests.support.flux import exact_update, random_lora, random_weights
 from tests.support.measures import kept_and_noise, same_bits
 
@@ -22,18 +29,28 @@ def gaussian(shape=SHAPES[KEY]):
 
 
 @pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("rounding", ["auto", "best"])
 @pytest.mark.parametrize(("dtype", "size"), [(E4M3, 0.01), (torch.bfloat16, 0.0006)])
-def test_lines_of_large_and_of_small_weights_each_keep_their_share(axis, dtype, size):
+def test_lines_of_large_and_of_small_weights_each_keep_their_share(axis, rounding, dtype, size):
+    """Stochastic rounding, which has no bias, misses a share by up to 6% here."""
     sizes = torch.logspace(-0.5, 0.5, SHAPES[KEY][1 - axis]).unsqueeze(axis)
     weight, lora = (gaussian() * sizes).to(dtype), random_lora(SHAPES, 16, size)
     update = exact_update(KEY, [(lora, 1)])
+    moved = fused(weight, lora, rounding).double() - weight.double()
+    parts = zip(moved.chunk(16, 1 - axis), update.chunk(16, 1 - axis), strict=True)
+    assert max(abs((m * u).sum() / u.square().sum() - 1) for m, u in parts) < 0.07
 
-    def worst_share(rounding):
-        moved = fused(weight, lora, rounding).double() - weight.double()
-        parts = zip(moved.chunk(16, 1 - axis), update.chunk(16, 1 - axis), strict=True)
-        return max(abs((m * u).sum() / u.square().sum() - 1) for m, u in parts)
 
-    assert worst_share("best") < 0.04 < worst_share("auto")
+@pytest.mark.parametrize("shape", [(509, 777), (13, 5001), (2000, 65), (300, 40)])
+def test_rows_that_end_inside_a_block_are_shaped_and_reported_truly(shape):
+    weight, lora = gaussian(shape).to(E4M3), random_lora({KEY: shape}, 4, 0.01)
+    update, out = exact_update(KEY, [(lora, 1)]), np.empty(weight.numel(), np.uint8)
+    base = Codes(weight.view(torch.uint8).numpy().ravel(), DType.F8_E4M3)
+    arrays = (base, update.float().numpy().ravel(), Grid(DType.F8_E4M3), out)
+    tally = round_best(CpuLane(Ledger()), *arrays, 0, shape[1])
+    kept, noise = kept_and_noise(torch.from_numpy(out).view(E4M3).view(shape), weight, update)
+    assert (tally.kept, tally.noise) == pytest.approx((kept, noise), rel=1e-4)
+    assert noise < 0.85 * kept_and_noise(fused(weight, lora, "auto"), weight, update)[1]
 
 
 @pytest.mark.parametrize("axis", [0, 1])

@@ -15,7 +15,7 @@ from tensorweld.core.engine.gpu import triton_kernels, triton_maths
 from tensorweld.core.engine.gpu.lane import GpuLane
 from tensorweld.core.engine.lane import Codes, Product
 from tensorweld.core.engine.ledger import Ledger
-from tensorweld.core.engine.rounding import Pass
+from tensorweld.core.engine.rounding import RUN, Pass
 
 TYPES = [DType.F32, *GRIDS]
 PAIRS = [(source, target) for target in TYPES for source in dict.fromkeys([target, DType.BF16])]
@@ -32,11 +32,11 @@ STACKS = [
 TALL_STACK = [(_HALF, 100, 0.8, 1), (_HALF, 100, 0.3, 1)]
 
 
-def compare_with_cpu(device, pairs=PAIRS):
+def compare_with_cpu(device, pairs=PAIRS, columns=150):
     torch.manual_seed(0)
-    up, down = torch.randn(70, 5) * 0.1, torch.randn(5, 150) * 0.1
+    up, down = torch.randn(70, 5) * 0.1, torch.randn(5, columns) * 0.1
     down[:, :9] = 0
-    weights = torch.randn(70, 150)
+    weights = torch.randn(70, columns)
     weights[0, 7:12] = torch.tensor([-0.0, 1e-6, 1e6, float("nan"), -float("inf")])
     weights[1:9] *= 0.01  # among the fp8 types' subnormals
     cpu, gpu = CpuLane(Ledger()), GpuLane(torch.device(device), triton_maths, Ledger())
@@ -57,7 +57,7 @@ def compare_with_cpu(device, pairs=PAIRS):
         stored = values.to(getattr(torch, source.torch_name))
         base, results, tallies = Codes(tensor_codes(stored, source), source), [], []
         for lane, update in zip((cpu, gpu), both, strict=True):
-            results.append(as_codes(np.full(target.nbytes(10_500), 0x55, np.uint8), target))
+            results.append(as_codes(np.full(target.nbytes(70 * columns), 0x55, np.uint8), target))
             tallies.append(
                 lane.round(base, update, Codes(results[-1], target), rounding, 2**32 - 99)
             )
@@ -71,8 +71,13 @@ def compare_with_cpu(device, pairs=PAIRS):
             )  # NaN has no sign to keep
         # Products differ in their last bits, which moves a value that lies on a threshold.
         allowed = 0.004 if isinstance(both[0], Product) else 0 if rounding == "nearest" else 0.001
-        assert (results[0] != results[1]).mean() <= allowed, case
         assert tallies[0].clipped == tallies[1].clipped, case
+        if rounding == "auto" and isinstance(both[0], Product) and columns % RUN:
+            allowed = 0.03  # the fused kernel starts a new run with each row
+            assert abs(tallies[1].kept - 1) < 0.01 or tallies[0].clipped, case
+            assert (results[0] != results[1]).mean() <= allowed, case
+            continue
+        assert (results[0] != results[1]).mean() <= allowed, case
         assert abs(tallies[0].kept - tallies[1].kept) < 2e-3, case
         assert abs(tallies[0].noise - tallies[1].noise) <= 0.01 * tallies[0].noise, case
 
@@ -109,7 +114,7 @@ def compare_tallies_with_float64(device, stack, dtype):
     exact, operands = base.double() + update, lane.stack(parts).operands
     grid = torch.finfo(base.dtype)
     step = grid.eps * exact.abs().clamp(min=grid.tiny).log2().floor().exp2()
-    for each in (Pass(), Pass(dither=1.0), Pass(1.2, 0.1)):
+    for each in (Pass(), Pass(dither=1.0), Pass(1.2, 1.0, 0.7)):
         out = torch.zeros_like(base)
         sums = torch.empty(triton_maths.programs(operands, base.numel()), 4, device=device)
         codes = (Codes(t.view(-1).view(torch_code_type(dtype)), dtype) for t in (base, out))
@@ -154,7 +159,7 @@ def compile_for(architecture, dtype, dithered, rank, is_split):
     codes = "*i16" if dtype.bits == 16 else "*u8"
     factors = ["*fp32", "*fp32", "*bf16", "*bf16"]
     factors = factors if is_split else ["*fp16", "*fp32", "*fp16", "constexpr"]
-    types = [codes, *factors, codes, "*fp32", "i32", "i32", "i32", "fp32", "i32", "fp32", "fp32"]
+    types = [codes, *factors, codes, "*fp32", "i32", "i32", "i32", "fp32", "i32", *["fp32"] * 3]
     constants = [grid, triton_maths.Mode(grid[0], dithered, False, architecture >= 89), *block]
     signature = dict(zip(kernel.arg_names, types + ["constexpr"] * len(constants), strict=True))
     multiples = [index for index, each in enumerate(types) if each[0] == "*"] + [8, 9]
@@ -181,6 +186,7 @@ if __name__ == "__main__":
     if sys.argv[1] == "interpret":
         mend_interpreter()
         compare_with_cpu("cpu")
+        compare_with_cpu("cpu", [(DType.F8_E4M3, DType.F8_E4M3)], columns=3 * RUN)
         for each in (*STACKS, TALL_STACK):
             compare_product_with_float64("cpu", each)
         for each in GRIDS:

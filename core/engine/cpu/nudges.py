@@ -1,0 +1,46 @@
+"""The choice between a value's two neighbours that `rounding.Pass` describes, for every grid."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..rounding import HASH_FIRST, HASH_SECOND, TAPER_FLOOR, TIE_DITHER
+from .vectors import (
+    ceil,
+    f32,
+    floor,
+    fma,
+    inlined,
+    lane_numbers,
+    least,
+    most,
+    rint,
+    to_float,
+    where,
+)
+
+
+@inlined
+def run_size(squared: Any, spread: Any) -> Any:
+    """The x of `Pass`, from a run's sums of Δ² and of |Δ|·step."""
+    return squared / max(spread, f32(1e-37))
+
+
+@inlined
+def aim(place: Any, move: Any, size: Any, lean: tuple[float, float, float], counter: int) -> Any:
+    """Where a run's elements round from. `place` and `move` are base + Δ and Δ, in steps, and
+    `lean` is the gain, dither and ease."""
+    eased = f32(lean[2]) * size
+    push = f32(lean[0] - 1) / max(f32(1), eased)
+    dither = max(f32(TIE_DITHER), f32(lean[1]) - eased)
+    mixed = lane_numbers() + counter
+    mixed = (mixed ^ mixed >> 16) * HASH_FIRST
+    noise = to_float((mixed ^ mixed >> 15) * HASH_SECOND)
+    pushed = fma(move * push, most(fma(move * move, -2, 1), TAPER_FLOOR), place)
+    return where(move != 0, fma(noise, dither * f32(2.0**-32), pushed), place)
+
+
+@inlined
+def neighbour(place: Any, target: Any) -> Any:
+    """The whole number on either side of `place` that is nearer to `target`."""
+    return least(most(rint(target), floor(place)), ceil(place))
