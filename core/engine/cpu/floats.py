@@ -17,7 +17,6 @@ from .nudges import aim, neighbour, run_size
 from .vectors import (
     aligned,
     bits_of,
-    f32,
     fma,
     from_bits,
     inlined,
@@ -178,24 +177,27 @@ def add_and_round(
     No `update` is a plain cast. A `dither` of None compiles to a shorter loop. With `scales`,
     each element's grid is multiplied by its scale.
     """
-    exacts, sizes, stride = aligned(CHUNK), aligned(CHUNK // RUN), CHUNK * chunks[1]
-    top, lowest = zeros() + grid[2], _binade(zeros(), grid)
+    exacts, moves, sizes = aligned(CHUNK), aligned(CHUNK), aligned(CHUNK // RUN)
+    top, lowest, stride = zeros() + grid[2], _binade(zeros(), grid), CHUNK * chunks[1]
     along = squared = error = 0.0
     clipped = 0
     # Each chunk takes two short loops, so that the second need not wait for a run's sums.
     for start in range(CHUNK * chunks[0], base.size, stride):
         runs = range(start, min(start + CHUNK, base.size), RUN)
-        peak, chunk_squared = bits_of(zeros()), f32(0)
+        peak, squares = bits_of(zeros()), zeros()
         for at in runs:
             delta = load_update(update, at)
             before = _in_units(load_values(base, at, base_grid), scales, at)
-            exact = _plus(before, _in_units(delta, scales, at))
+            move = _in_units(delta, scales, at)
+            exact = _plus(before, move)
             store(exacts, at - start, exact)
-            peak, own = most(peak, bits_of(abs(exact))), total(delta * delta)
-            chunk_squared += own
+            if scales is not None:
+                store(moves, at - start, move)
+            peak, squares = most(peak, bits_of(abs(exact))), fma(delta, delta, squares)
             if dither is not None and ease:
                 spread = total(abs(_from_units(delta, scales, at)) * step_at(exact, grid))
-                sizes[(at - start) // RUN] = run_size(own, spread)
+                sizes[(at - start) // RUN] = run_size(total(delta * delta), spread)
+        squared += total(squares)
         alongs = errors = zeros()
         for at in runs:
             prefetch(base, at + stride)
@@ -208,7 +210,8 @@ def add_and_round(
             if dither is None:
                 chosen = rint(place)
             else:
-                move = in_steps(_in_units(delta, scales, at), held, grid)
+                move = delta if scales is None else _outward(load(moves, at - start), exact)
+                move = in_steps(move, held, grid)
                 size, lean = sizes[(at - start) // RUN], (gain, dither, ease)
                 chosen = neighbour(place, aim(place, move, size, lean, counter + at))
             code = (_binade(held, grid) - lowest >> 23 - grid[0]) + to_int(chosen)
@@ -222,9 +225,5 @@ def add_and_round(
             miss = _from_units(miss, scales, at)
             alongs, errors = fma(miss, delta, alongs), fma(miss, miss, errors)
             clipped += int(total(where(counted, zeros() + 1, 0)))
-        along, squared, error = (
-            along + total(alongs),
-            squared + chunk_squared,
-            error + total(errors),
-        )
+        along, error = along + total(alongs), error + total(errors)
     return along, squared, error, clipped

@@ -221,6 +221,14 @@ def _access(context: Any, builder: Any, kind: Any, array: Any, start: Any) -> An
     return data, is_whole, left, room
 
 
+def _copy(builder: Any, target: Any, source: Any, count: Any) -> None:
+    """Atomic, or LLVM would call memcpy, and a call in a loop empties the vector registers."""
+    size = 4 if isinstance(source.type.pointee, ir.FloatType) else source.type.pointee.width // 8
+    with cgutils.for_range(builder, count) as loop:
+        element = builder.load_atomic(builder.gep(source, [loop.index]), "monotonic", size)
+        builder.store(element, builder.gep(target, [loop.index]))
+
+
 @_intrinsic
 def load(_: Any, array: Any, start: Any) -> Any:
     """From a contiguous array, with zeros past its end. Narrow integers extend their top bit."""
@@ -231,7 +239,7 @@ def load(_: Any, array: Any, start: Any) -> Any:
         vector, before = _of(context.get_data_type(array.dtype)), builder.block
         with builder.if_then(builder.not_(is_whole), likely=False):
             builder.store(vector(None), room)
-            cgutils.memcpy(builder, builder.bitcast(room, data.type), data, left)
+            _copy(builder, builder.bitcast(room, data.type), data, left)
             copy, after = builder.bitcast(room, data.type), builder.block
         source = builder.phi(data.type)
         source.add_incoming(data, before)
@@ -255,7 +263,7 @@ def store(_: Any, array: Any, start: Any, lanes: Any) -> Any:
                 builder.store(narrow, builder.bitcast(data, vector.as_pointer()), align=1)
             with part:
                 builder.store(narrow, room)
-                cgutils.memcpy(builder, data, builder.bitcast(room, data.type), left)
+                _copy(builder, data, builder.bitcast(room, data.type), left)
 
     fits = array.layout == "C" and (array.dtype == types.float32) == (lanes == _FLOATS)
     return (types.void(array, types.intp, lanes), generate) if fits else None
