@@ -29,6 +29,7 @@ TOLERANCE = 0.008
 TIE_DITHER = 1 / 16
 EASE = 0.7
 """The `Pass.ease` of `auto`. More gives less noise and more bias, and models feel both."""
+_FAINT_NOISE, _FAINT_DITHER = 10, 0.94
 _MAX_GAIN = 2.0**16
 _MAX_PASSES = 24
 _ALL, _SAMPLE, _EVEN, _ODD = (0, 1), (0, 17), (0, 2), (1, 2)
@@ -115,11 +116,11 @@ def round_tile(kernel: Kernel, size: int | None, rounding: str, ease: float = EA
         nearest = kernel(Pass())
         if _miss(nearest) <= TOLERANCE:
             return nearest
-        return _calibrate(kernel, _pass_after(nearest, ease), None)[2]
+        return _calibrate(kernel, _pass_after(nearest, kernel, _ALL, ease), None)[2]
 
     # A sample's gain misses by a percent or two. Rather than round everything again, round half
     # the chunks with it and let the other half make up for them.
-    whole = _pass_after(nearest, ease)
+    whole = _pass_after(nearest, kernel, _SAMPLE, ease)
     gain, slope, _ = _calibrate(kernel, whole._replace(chunks=_SAMPLE), None, _ROUGH)
     even = kernel(whole._replace(gain=gain, chunks=_EVEN))
     slope = slope or 1.0
@@ -140,7 +141,7 @@ def rough_pass(kernel: Kernel, size: int, ease: float) -> tuple[Pass, Tally]:
     """
     chunks = _SAMPLE if _is_sampled(size) else _ALL
     nearest = kernel(Pass(chunks=chunks))
-    whole = _pass_after(nearest, ease)
+    whole = _pass_after(nearest, kernel, chunks, ease)
     gain, _, _ = _calibrate(kernel, whole._replace(chunks=chunks), None, _ROUGH)
     return whole._replace(gain=gain), nearest
 
@@ -149,10 +150,17 @@ def _is_sampled(size: int | None) -> bool:
     return size is not None and size >= _SAMPLED_FROM
 
 
-def _pass_after(nearest: Tally, ease: float) -> Pass:
-    """Noise above 1 means that the base is being narrowed, which brings a dither of its own."""
-    is_losing = nearest.kept < 1 and nearest.noise <= 1.001
-    return Pass(dither=1.0, ease=ease) if is_losing else Pass(dither=TIE_DITHER)
+def _pass_after(nearest: Tally, kernel: Kernel, chunks: tuple[int, int], ease: float) -> Pass:
+    """The dither to calibrate with, given what nearest did on these chunks."""
+    # Noise above 1 means that the base is being narrowed, which brings a dither of its own.
+    if nearest.kept >= 1 or nearest.noise > 1.001:
+        return Pass(dither=TIE_DITHER)
+    if nearest.kept < 0.03:
+        # A faint update would ride on so few large jumps that no gain gives its size.
+        drawn = kernel(Pass(dither=1.0, chunks=chunks))
+        if drawn.noise > _FAINT_NOISE or drawn.kept < 0.5:
+            return Pass(dither=_FAINT_DITHER, ease=ease)
+    return Pass(dither=1.0, ease=ease)
 
 
 def _step(gain: float, tally: Tally, slope: float | None) -> float:

@@ -153,12 +153,9 @@ def sweep(
     for column in range(columns):
         for k in range(rank):
             own_by_column[column] += across * turned[column, k] ** 2
-    flat = aligned(_HEIGHT * RUN)
-    block = flat.reshape(_HEIGHT, RUN)
-    left, down_lines = (
-        np.empty((_HEIGHT, 2 * rank), np.float32),
-        np.empty((rank, _HEIGHT), np.float32),
-    )
+    block = aligned(_HEIGHT * RUN).reshape(_HEIGHT, RUN)
+    left = np.empty((_HEIGHT, 2 * rank), np.float32)
+    down_lines = np.empty((rank, _HEIGHT), np.float32)
     squared = 0.0
     for top in range(0, rows, _HEIGHT):
         height = min(_HEIGHT, rows - top)
@@ -173,13 +170,9 @@ def sweep(
             for i in range(_HEIGHT):
                 for k in range(rank):
                     left[i, k] = across * by_row[top + i, k]
-            _set_runs(
-                matrix_at(left, 0, 0),
-                matrix_at(by_run, run, 0),
-                matrix_at(block, 0, 0),
-                _HEIGHT,
-                2 * rank,
-            )
+            # The block holds its elements' slopes, and then the changes in their errors.
+            held = matrix_at(block, 0, 0)
+            _set_runs(matrix_at(left, 0, 0), matrix_at(by_run, run, 0), held, _HEIGHT, 2 * rank)
             alongs = errors = zeros()
             is_inside = lane_numbers() < columns - first
             # What earlier sweeps lost is made up evenly, or the first rows would get all of it.
@@ -196,18 +189,17 @@ def sweep(
                 stress = load(column_stress, first) * row_stress[top + i]
                 own = (load(own_by_column, first) + own_by_row[i]) * stress * stress
                 halfway = fma(swap, 0.5, error - past)
-                slope = fma(halfway, own, fma(load(flat, i * RUN), stress, delta * tug))
+                slope = fma(halfway, own, fma(load(block, i * RUN), stress, delta * tug))
                 is_worth = fma(swap, slope, cost * stress * stress) < 0
                 error = where(is_inside, where(is_worth, error + swap, error), 0)
                 store(moves, at, where(is_inside, delta + error, load(moves, at)))
-                store(flat, i * RUN, (error - past) * stress)
+                store(block, i * RUN, (error - past) * stress)
                 alongs, errors = fma(error - past, delta, alongs), fma(error, error, errors)
             along, squared = along + total(alongs), squared + total(errors)
-            changes = matrix_at(block, 0, 0)
             _add_to_runs(
-                matrix_at(down_lines, 0, 0), changes, matrix_at(by_run, run + rank, 0), rank, height
+                matrix_at(down_lines, 0, 0), held, matrix_at(by_run, run + rank, 0), rank, height
             )
             _add_to_directions(
-                changes, matrix_at(turned, first, 0), matrix_at(by_row, top, 0), _HEIGHT, RUN
+                held, matrix_at(turned, first, 0), matrix_at(by_row, top, 0), _HEIGHT, RUN
             )
     return along, squared

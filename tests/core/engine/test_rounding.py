@@ -65,6 +65,16 @@ def test_auto_keeps_the_update_with_less_noise_than_stochastic(source, target, s
     assert noise < kept_and_noise(stochastic, base, update)[1]
 
 
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("share", [1e-5, 1e-6])
+def test_auto_keeps_a_faint_update(share, seed, device):
+    shapes = {KEY: (341, 3072)}
+    base = random_weights(shapes, E4M3, std=1.0)[KEY]
+    stack = [(random_lora(shapes, 8, share, seed=seed), 1)]
+    out = fuse_one(base.to(device), stack)
+    assert 0.99 <= kept_and_noise(out, base, exact_update(KEY, stack))[0] <= 1.01
+
+
 @pytest.mark.parametrize("rounding", ["auto", "stochastic"])
 @pytest.mark.parametrize(("dtype", "step"), [(E4M3, 0.02), (BF16, 0.001), (BF16, -0.001)])
 def test_equal_values_move_by_the_update_on_average(dtype, step, rounding, device):
