@@ -52,7 +52,7 @@ def shapes_of(size):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", type=parse_size, default="4GB", help="of the fp8 model")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=5)
     arguments = parser.parse_args()
     shapes = shapes_of(arguments.size)
     with scratch_folder() as folder:
@@ -64,7 +64,8 @@ def main():
             timings = time_commands(commands, out, arguments.repeats)
             print_timings(title, timings)
             peaks.extend(t.peak_bytes for name, t in timings.items() if "gguf package" not in name)
-            return {name: timing.seconds for name, timing in timings.items()}
+            # The copy's time is erratic, and a slow one would flatter us.
+            return {n: t.fastest if n == "cp and sync" else t.seconds for n, t in timings.items()}
 
         def fusing(model, out, *options):
             return [*TENSORWELD, "fuse", model, "-l", lora, "-o", out, *options]
@@ -79,7 +80,7 @@ def main():
         commands |= {each: fusing(model, out, "--rounding", each) for each in ("auto", "best")}
         commands["from bf16"] = fusing(wide, out, "--dtype", "fp8-scaled")
         seconds = timed(f"Scaled fp8, {format_size(model.stat().st_size)}", commands, out)
-        check_target("auto ÷ cp", seconds["auto"] / seconds["cp and sync"], at_most=2)
+        check_target("auto ÷ the quickest cp", seconds["auto"] / seconds["cp and sync"], at_most=2)
         check_target("best ÷ auto", seconds["best"] / seconds["auto"], at_most=5)
         model.unlink()
 
