@@ -8,7 +8,7 @@ import numpy as np
 
 from ..dtypes import DType
 from .arrays import Array, as_codes, assign, on_host
-from .cpu.lane import KERNEL_GRIDS
+from .cpu.lane import round_floats
 from .lane import Codes, Lane, Product, expanded
 from .rounding import EASE, Pass, Tally, round_tile
 
@@ -28,19 +28,14 @@ class Grid(NamedTuple):
     def round(
         self, base: Codes, update: np.ndarray | None, out: np.ndarray, each: Pass, counter: int
     ) -> Tally:
-        from .cpu import floats, levels
+        if self.dtype is not DType.I8:
+            return round_floats(base, update, Codes(out, self.dtype), each, counter, self.steps)
+        from .cpu.levels import round_to_levels
 
-        if self.dtype is DType.I8:
-            assert self.steps is not None
-            arrays = (base.array, update, self.steps, self.bounds, out.view(np.int8))
-            return Tally(
-                *levels.round_to_levels(
-                    *arrays, each.gain, each.dither, each.ease, counter, each.chunks
-                )
-            )
-        arrays = (base.array, KERNEL_GRIDS[base.dtype], update, out, KERNEL_GRIDS[self.dtype])
-        options = (each.gain, each.dither or None, each.ease, counter, each.chunks, self.steps)
-        return Tally(*floats.add_and_round(*arrays, *options))
+        assert self.steps is not None
+        arrays = (base.array, update, self.steps, self.bounds, out.view(np.int8))
+        options = (each.gain, each.dither, each.ease, counter, each.chunks)
+        return Tally(*round_to_levels(*arrays, *options))
 
 
 def round_cell(

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from ..errors import RefusalError
 
 CHUNK = 1024
-"""Kernels sum and sample in runs of this many elements."""
+"""Kernels sum and sample in chunks of this many elements."""
 RUN = 64
 """So many neighbours share a dither. See `Pass`."""
 HASH_FIRST, HASH_SECOND = 0x7FEB352D, 0x846CA68B
@@ -120,10 +120,9 @@ def round_tile(kernel: Kernel, size: int | None, rounding: str, ease: float = EA
 
     # A sample's gain misses by a percent or two. Rather than round everything again, round half
     # the chunks with it and let the other half make up for them.
-    whole = _pass_after(nearest, kernel, _SAMPLE, ease)
-    gain, slope, _ = _calibrate(kernel, whole._replace(chunks=_SAMPLE), None, _ROUGH)
-    even = kernel(whole._replace(gain=gain, chunks=_EVEN))
-    slope = slope or 1.0
+    whole, slope = _rough(nearest, kernel, _SAMPLE, ease)
+    even = kernel(whole._replace(chunks=_EVEN))
+    gain, slope = whole.gain, slope or 1.0
     step = _step(gain, even, slope)
     if _miss(even) <= _MOST_MADE_UP:
         odd = whole._replace(gain=gain + 2 * step, chunks=_ODD)
@@ -141,9 +140,16 @@ def rough_pass(kernel: Kernel, size: int, ease: float) -> tuple[Pass, Tally]:
     """
     chunks = _SAMPLE if _is_sampled(size) else _ALL
     nearest = kernel(Pass(chunks=chunks))
+    return _rough(nearest, kernel, chunks, ease)[0], nearest
+
+
+def _rough(
+    nearest: Tally, kernel: Kernel, chunks: tuple[int, int], ease: float
+) -> tuple[Pass, float | None]:
+    """A whole pass with the gain that suits these chunks, and how kept changes with that gain."""
     whole = _pass_after(nearest, kernel, chunks, ease)
-    gain, _, _ = _calibrate(kernel, whole._replace(chunks=chunks), None, _ROUGH)
-    return whole._replace(gain=gain), nearest
+    gain, slope, _ = _calibrate(kernel, whole._replace(chunks=chunks), None, _ROUGH)
+    return whole._replace(gain=gain), slope
 
 
 def _is_sampled(size: int | None) -> bool:

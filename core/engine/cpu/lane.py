@@ -27,6 +27,20 @@ def kernels() -> tuple[ModuleType, ModuleType]:
     return floats, product
 
 
+def round_floats(
+    base: Codes,
+    update: np.ndarray | None,
+    out: Codes,
+    each: Pass,
+    counter: int,
+    scales: np.ndarray | None = None,
+) -> Tally:
+    """One pass onto a narrow float type, times each element's scale if there are any."""
+    arrays = (base.array, KERNEL_GRIDS[base.dtype], update, out.array, KERNEL_GRIDS[out.dtype])
+    options = (each.gain, each.dither or None, each.ease, counter, each.chunks, scales)
+    return Tally(*kernels()[0].add_and_round(*arrays, *options))
+
+
 class _Stack(NamedTuple):
     up: np.ndarray
     panels: np.ndarray
@@ -85,20 +99,17 @@ class CpuLane(Lane):
         return out
 
     def round(self, base: Codes, update: Any, out: Codes, rounding: str, counter: int) -> Tally:
-        floats = kernels()[0]
-        base_grid, grid = KERNEL_GRIDS[base.dtype], KERNEL_GRIDS[out.dtype]
         if update is None and out.dtype is DType.F32:
             self.decode(base, out.array)
             return Tally()
         if update is None:
-            rounding = "nearest"
+            return round_floats(base, None, out, Pass(), counter)
         update = expanded(self, update)
         if out.dtype is DType.F32:
-            return Tally(*floats.add_wide(base.array, base_grid, update, out.array))
+            grid = KERNEL_GRIDS[base.dtype]
+            return Tally(*kernels()[0].add_wide(base.array, grid, update, out.array))
 
         def kernel(each: Pass) -> Tally:
-            arguments = (each.gain, each.dither or None, each.ease, counter, each.chunks, None)
-            sums = floats.add_and_round(base.array, base_grid, update, out.array, grid, *arguments)
-            return Tally(*sums)
+            return round_floats(base, update, out, each, counter)
 
         return round_tile(kernel, base.array.size, rounding)

@@ -78,7 +78,7 @@ def _round(
     chosen, step = steps.round(), binade.view(torch.float32) * 2.0**-mantissa
     if each.dither:
         outward = torch.where(negative, -delta, delta) * inverse * 2 ** (mantissa - 1)
-        eased = each.ease * _run_sizes(delta, step)
+        eased = each.ease * _run_sizes(delta, step) if each.ease else step.new_zeros(())
         push = (each.gain - 1) / eased.clamp(min=1)
         nudge = outward * (1 - 2 * outward**2).clamp_(min=TAPER_FLOOR) * push
         dither = (each.dither - eased).clamp_(min=TIE_DITHER)
