@@ -17,6 +17,10 @@ from .errors import RefusalError, refusing_os_errors
 _Value = TypeVar("_Value")
 
 
+def home_folder() -> Path:
+    return Path(os.path.expanduser("~"))  # noqa: PTH111 (pathlib raises for an unknown user)
+
+
 def config_folder() -> Path:
     return user_config_path("tensorweld", appauthor=False)
 

@@ -144,7 +144,7 @@ class PeftConfigs:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.by_folder: dict[str, PeftConfig] = {}
         path = checkpoint.path
-        if beside := _own_config(checkpoint):
+        if beside := own_config(checkpoint):
             self.by_folder[""] = PeftConfig(read_json_object(beside), str(beside))
             return
         if text := checkpoint.metadata.get(METADATA_ENTRY):
@@ -168,7 +168,7 @@ class PeftConfigs:
         return {}
 
 
-def _own_config(checkpoint: Checkpoint) -> Path | None:
+def own_config(checkpoint: Checkpoint) -> Path | None:
     """A LoRA in a downloads folder does not own a configuration that happens to lie there."""
     if (path := checkpoint.path) is None:
         return None

@@ -12,10 +12,12 @@ from pathlib import Path, PureWindowsPath
 import msgspec
 from msgspec import structs
 
+from ..adapters.peft_config import own_config
 from ..errors import RefusalError
 from ..storage import Checkpoint, WeightSet
 from ..storage.codecs.scaled import LAYER_METADATA
 from ..storage.folders import LIBRARY_STEMS
+from ..user_files import home_folder
 from .document import Document, read_document
 from .fingerprints import fingerprint
 from .recipe import Recipe, Resources
@@ -80,8 +82,12 @@ def record_of(job: Job, inputs: Mapping[Path, Checkpoint]) -> str:
 def _name(path: Path, checkpoint: Checkpoint | None) -> str:
     """A library's own file name, such as model.safetensors, says less than its folder's."""
     path = (checkpoint and checkpoint.path) or path
-    if checkpoint and checkpoint.side_files and _USUAL_FILE.fullmatch(path.name):
+    is_usual = _USUAL_FILE.fullmatch(path.name)
+    if checkpoint and is_usual and (checkpoint.side_files or own_config(checkpoint)):
         path = path.parent
+    # The home folder's name is the user's.
+    if checkpoint and checkpoint.files and path.resolve() == home_folder().resolve():
+        path = checkpoint.files[0].path
     name = _UNUSABLE.sub("_", path.name if path.name.strip(".") else path.resolve().name)
     return name if is_bare_name(name) else f"_{name.replace(':', '_')}"
 

@@ -5,15 +5,15 @@ from __future__ import annotations
 from functools import lru_cache
 from hashlib import sha256
 
+from ..adapters.peft_config import own_config
 from ..errors import refusing_os_errors
 from ..storage import Checkpoint, InputFile
-from ..storage.checkpoint import ADAPTER_CONFIG, CONFIG
+from ..storage.checkpoint import CONFIG
 
 _WHOLE_UP_TO = 4 << 20
 _HEAD = 1 << 20
 _MAX_HEADER = 100_000_000
 _SAMPLE, _SAMPLES, _FEWEST_SAMPLES = 4096, 128, 8
-_CONFIGS = (CONFIG, ADAPTER_CONFIG)
 
 
 def fingerprint(checkpoint: Checkpoint) -> str | None:
@@ -23,8 +23,8 @@ def fingerprint(checkpoint: Checkpoint) -> str | None:
     """
     if not checkpoint.files:
         return None
-    sides = checkpoint.side_files
-    configs = [InputFile.at(sides[name]) for name in sorted(sides) if sides[name].name in _CONFIGS]
+    sides = (path for path in checkpoint.side_files.values() if path.name == CONFIG)
+    configs = [InputFile.at(path) for path in (*sides, own_config(checkpoint)) if path]
     samples = max(_FEWEST_SAMPLES, _SAMPLES // len(checkpoint.files))
     digests = sorted(_digest(file, samples) for file in (*checkpoint.files, *configs))
     return sha256(b"".join(digests)).hexdigest()[:32]

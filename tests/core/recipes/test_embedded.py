@@ -163,3 +163,37 @@ def test_defaults_that_are_spelled_out_give_the_same_file(job, tmp_path):
     assert run_cli("fuse", job.model, *spelled, "-o", out := tmp_path / "spelled.safetensors") == 0
     assert contents(out) == contents(implied)
     assert "rounding" not in metadata_of(out)["tensorweld.recipe"]
+
+
+def as_peft_folder(job, folder, name="adapter_model.safetensors", alpha=4):
+    folder.mkdir(exist_ok=True)
+    keys = {key: key.replace("diffusion_model.", "base_model.model.") for key in job.factors}
+    save_file({keys[key]: value for key, value in job.factors.items()}, folder / name)
+    config = {"peft_type": "LORA", "r": 4, "lora_alpha": alpha}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    return folder / name
+
+
+@pytest.mark.parametrize("name", ["adapter_model.safetensors", "renamed.safetensors"])
+def test_another_alpha_in_a_peft_config_is_noticed(job, tmp_path, name):
+    lora = as_peft_folder(job, tmp_path / "ink", name)
+    fuse(job.model, [lora], job.out)
+    assert open_recipe(job.out, [lora]).problems == ()
+    as_peft_folder(job, lora.parent, name, alpha=8)
+    assert [each.state for each in open_recipe(job.out, [lora]).problems] == ["changed"]
+
+
+def test_a_peft_folder_is_recorded_by_its_name_however_it_was_given(job, tmp_path):
+    lora = as_peft_folder(job, tmp_path / "ink")
+    fuse(job.model, [lora], job.out)
+    fuse(job.model, [lora.parent], other := tmp_path / "other.safetensors")
+    assert contents(job.out) == contents(other)
+
+
+def test_the_home_folders_name_stays_out_of_the_output(job, tmp_path, monkeypatch):
+    lora = as_peft_folder(job, home := tmp_path / "alice")
+    for variable in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(variable, str(home))
+    fuse(job.model, [home], job.out)
+    assert "alice" not in metadata_of(job.out)["tensorweld.recipe"]
+    assert open_recipe(job.out, [lora]).problems == ()
