@@ -7,7 +7,6 @@ the update, and scales the rest by the gain at which the tile has moved as far a
 
 from __future__ import annotations
 
-import zlib
 from collections.abc import Callable
 from math import inf, isfinite, sqrt
 from operator import add
@@ -19,8 +18,6 @@ CHUNK = 1024
 """Kernels sum and sample in chunks of this many elements."""
 RUN = 64
 """So many neighbours share a dither. See `Pass`."""
-HASH_FIRST, HASH_SECOND = 0x7FEB352D, 0x846CA68B
-"""Multipliers of the integer hash (Wellons's lowbias32) that every kernel dithers with."""
 
 TAPER_FLOOR = 2.0**-10
 TOLERANCE = 0.008
@@ -42,7 +39,7 @@ class Pass(NamedTuple):
     """One pass of a kernel over a tile.
 
     In units of the local grid step, each magnitude becomes round(|base + Δ + p·t| + d·u), held to
-    the two neighbours of base + Δ, where u from -0.5 to 0.5 is a hash of the element's counter.
+    the two neighbours of base + Δ, where u from -0.5 to 0.5 is drawn from the element's counter.
     t is Δ·max(1 − 2Δ², TAPER_FLOOR): nearest already keeps an update of a step or more, and pushing
     that too would bias the small weights that meet large activations.
 
@@ -95,11 +92,6 @@ def check_update(key: str, tally: Tally) -> Tally:
             remedy="Check the strengths, and the LoRA's alpha.",
         )
     return tally
-
-
-def first_counter(seed: int, tensor: str) -> int:
-    """Where a tensor's dither counter starts. Element i uses this plus i, modulo 2³²."""
-    return zlib.crc32(f"{seed}:{tensor}".encode())
 
 
 def round_tile(kernel: Kernel, size: int | None, rounding: str, ease: float = EASE) -> Tally:

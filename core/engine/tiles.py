@@ -16,7 +16,8 @@ from .arrays import Array, as_codes, assign, on_host, put_codes
 from .gather import gather
 from .grids import round_cell
 from .lane import Codes, Lane
-from .rounding import Tally, check_update, first_counter
+from .noise import first_counter
+from .rounding import Tally, check_update
 from .segments import Segment, segments
 from .updates import PatchIndex
 from .values import TILE_SLOT, code_sources, read_codes, read_mosaic

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..rounding import HASH_FIRST, HASH_SECOND, TAPER_FLOOR, TIE_DITHER
+import numpy as np
+
+from ..noise import GROUP, GROUP_BITS, PLACE_FACTORS, hashed
+from ..rounding import TAPER_FLOOR, TIE_DITHER
 from .vectors import (
     ceil,
     f32,
@@ -13,11 +16,27 @@ from .vectors import (
     inlined,
     lane_numbers,
     least,
+    load,
     most,
     rint,
     to_float,
     where,
 )
+
+_hashed = inlined(hashed)
+_TWO_GROUPS = np.tile(PLACE_FACTORS, 2)
+
+
+@inlined
+def random_bits(counter: int) -> Any:
+    """Those of a run, which is as long as a group and may lie in two. See `noise`."""
+    place = counter & GROUP - 1
+    factors = load(_TWO_GROUPS, place)
+    bits = factors * _hashed((counter & 0xFFFFFFFF) >> GROUP_BITS)
+    if place:
+        later = factors * _hashed((counter + GROUP & 0xFFFFFFFF) >> GROUP_BITS)
+        bits = where(lane_numbers() < GROUP - place, bits, later)
+    return bits
 
 
 @inlined
@@ -33,9 +52,7 @@ def aim(place: Any, move: Any, size: Any, lean: tuple[float, float, float], coun
     eased = f32(lean[2]) * size
     push = f32(lean[0] - 1) / max(f32(1), eased)
     dither = max(f32(TIE_DITHER), f32(lean[1]) - eased)
-    mixed = lane_numbers() + counter
-    mixed = (mixed ^ mixed >> 16) * HASH_FIRST
-    noise = to_float((mixed ^ mixed >> 15) * HASH_SECOND)
+    noise = to_float(random_bits(counter))
     pushed = fma(move * push, most(fma(move * move, -2, 1), TAPER_FLOOR), place)
     return where(move != 0, fma(noise, dither * f32(2.0**-32), pushed), place)
 

@@ -24,7 +24,8 @@ from ...plan.physical import Output
 from ...storage import MemoryTensor
 from ..arrays import torch_code_type
 from ..lane import Codes, Product
-from ..rounding import Tally, check_update, first_counter
+from ..noise import first_counter
+from ..rounding import Tally, check_update
 from ..segments import segments
 from ..tiles import Tiler
 from ..updates import whole_factors

@@ -7,11 +7,13 @@ from __future__ import annotations
 
 from functools import cache
 
+import numpy as np
 import torch
 
 from ...dtypes import GRIDS, DType
 from ..lane import Codes
-from ..rounding import HASH_FIRST, HASH_SECOND, RUN, TAPER_FLOOR, TIE_DITHER, Pass
+from ..noise import GROUP, GROUP_BITS, PLACE_FACTORS, hashed
+from ..rounding import RUN, TAPER_FLOOR, TIE_DITHER, Pass
 
 STRETCH = 1 << 20
 """A pass holds a dozen temporaries of this many elements."""
@@ -103,11 +105,18 @@ def _run_sizes(delta: torch.Tensor, step: torch.Tensor) -> torch.Tensor:
     return (squared / spread.clamp_(min=1e-37)).expand(-1, RUN).flatten()[: len(delta)]
 
 
+@cache
+def _place_factors(device: torch.device) -> torch.Tensor:
+    return torch.tensor(PLACE_FACTORS, device=device)
+
+
 def _uniform(counter: int, count: int, device: torch.device) -> torch.Tensor:
-    mixed = torch.arange(count, dtype=torch.int32, device=device) + as_int32(counter)
-    mixed = (mixed ^ (mixed >> 16 & 0xFFFF)) * as_int32(HASH_FIRST)
-    mixed = (mixed ^ (mixed >> 15 & 0x1FFFF)) * as_int32(HASH_SECOND)
-    return mixed.float() * 2.0**-32
+    """See `noise`."""
+    first, place = divmod(counter, GROUP)
+    groups = np.arange(first, first + (place + count) // GROUP + 1) & 0xFFFFFFFF >> GROUP_BITS
+    hashes = torch.from_numpy(hashed(groups).astype(np.int32)).to(device)
+    bits = (hashes[:, None] * _place_factors(device)).view(-1)[place : place + count]
+    return bits.float() * 2.0**-32
 
 
 def as_int32(value: int) -> int:

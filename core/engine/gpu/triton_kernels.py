@@ -11,10 +11,12 @@ GRID and MODE are tuples of constants: see `grid_constants` and `Mode` in `trito
 import triton
 import triton.language as tl
 
-from .. import rounding
+from .. import noise, rounding
 
-_HASH_FIRST = tl.constexpr(rounding.HASH_FIRST)
-_HASH_SECOND = tl.constexpr(rounding.HASH_SECOND)
+_HASH_FIRST = tl.constexpr(noise.HASH_FIRST)
+_HASH_SECOND = tl.constexpr(noise.HASH_SECOND)
+_GROUP_BITS = tl.constexpr(noise.GROUP_BITS)
+_GROUP = tl.constexpr(noise.GROUP)
 _TAPER_FLOOR = tl.constexpr(rounding.TAPER_FLOOR)
 _TIE_DITHER = tl.constexpr(rounding.TIE_DITHER)
 _RUN = tl.constexpr(rounding.RUN)
@@ -89,11 +91,20 @@ def _nearest_value(value, GRID: tl.constexpr):
 
 
 @triton.jit
-def _hash(counter):
-    mixed = counter.to(tl.uint32, bitcast=True)
+def _hash(number):
+    mixed = number + 1
     mixed = (mixed ^ (mixed >> 16)) * _HASH_FIRST
     mixed = (mixed ^ (mixed >> 15)) * _HASH_SECOND
-    return mixed.to(tl.int32, bitcast=True)
+    return mixed ^ (mixed >> 16)
+
+
+@triton.jit
+def _draw(in_group, at_place, MODE: tl.constexpr):
+    """The bits of `noise`, from a counter in each element's group and one at its place."""
+    group = _hash(in_group.to(tl.uint32, bitcast=True) >> _GROUP_BITS)
+    if MODE.dithered == 1:  # which wants them from 0 up. An odd factor passes this bit on.
+        group ^= 1 << 31
+    return group * (_hash(at_place.to(tl.uint32, bitcast=True) & (_GROUP - 1)) | 1)
 
 
 @triton.jit
@@ -110,18 +121,18 @@ def _eased(push, dither, ease, minus, binade, GRID: tl.constexpr):
 
 
 @triton.jit
-def _offset(value, minus, counter, push, dither, ease, GRID: tl.constexpr, MODE: tl.constexpr):
+def _offset(value, minus, drawn, push, dither, ease, GRID: tl.constexpr, MODE: tl.constexpr):
     """Less than one step, in units of the value's last bit. Half a step rounds to nearest."""
     HALF: tl.constexpr = 1 << (22 - GRID[0])
     if MODE.dithered == 1:
-        offset = (_hash(counter) >> (9 + GRID[0])) + HALF
+        offset = (drawn >> (9 + GRID[0])).to(tl.int32, bitcast=True)
     else:
         binade = _binade(value, GRID)
         inward = _float(_bits(minus) ^ (_bits(value) & _SIGN)) * _float(0x7F800000 - binade)
         STEPS: tl.constexpr = 2.0 ** (GRID[0] - 1)
         taper = tl.maximum(1.0 - (2 * STEPS**2) * inward * inward, _TAPER_FLOOR)
         push, dither = _eased(push, dither, ease, minus, binade, GRID)
-        whole = _hash(counter).to(tl.float32) * (dither * (HALF / 2.0**31))
+        whole = drawn.to(tl.int32, bitcast=True).to(tl.float32) * (dither * (HALF / 2.0**31))
         whole += inward * taper * (push * (-2.0 * HALF * STEPS))
         whole = tl.minimum(tl.maximum(whole, -HALF), HALF - 1) + _WHOLE
         offset = _bits(whole) - (_WHOLE_BITS - HALF)
@@ -129,7 +140,7 @@ def _offset(value, minus, counter, push, dither, ease, GRID: tl.constexpr, MODE:
 
 
 @triton.jit
-def _choose(value, minus, counter, push, dither, ease, GRID: tl.constexpr, MODE: tl.constexpr):
+def _choose(value, minus, drawn, push, dither, ease, GRID: tl.constexpr, MODE: tl.constexpr):
     """The code for a value within the grid's range, and how far from the value it lies.
 
     Scaled so that the grid's least exponent is float32's, a value's bits are its code followed by
@@ -146,9 +157,9 @@ def _choose(value, minus, counter, push, dither, ease, GRID: tl.constexpr, MODE:
         tie_goes_up = tl.where(lost == 0, tie_goes_up, (lost > 0).to(tl.int32))
     offset = tie_goes_up + (STEP // 2 - 1)
     if MODE.dithered:
-        drawn = _offset(value, minus, counter, push, dither, ease, GRID, MODE)
+        nudged = _offset(value, minus, drawn, push, dither, ease, GRID, MODE)
         # With no update, a value goes to nearest. On the base's own grid, any offset does that.
-        offset = drawn if MODE.base_mantissa == GRID[0] else tl.where(minus != 0, drawn, offset)
+        offset = nudged if MODE.base_mantissa == GRID[0] else tl.where(minus != 0, nudged, offset)
     bits += offset
     written = _float(bits & -STEP) * SCALE
     if MODE.native and not MODE.dithered:
@@ -166,7 +177,7 @@ def _choose(value, minus, counter, push, dither, ease, GRID: tl.constexpr, MODE:
 
 
 @triton.jit
-def _settle(before, minus, counter, push, dither, ease, GRID: tl.constexpr, MODE: tl.constexpr):
+def _settle(before, minus, drawn, push, dither, ease, GRID: tl.constexpr, MODE: tl.constexpr):
     """The codes of before - minus, their errors, and a mark that `_store_tally` reads.
 
     `minus` is 0 - update: subtracting that leaves -0 alone, as adding the update would not.
@@ -181,7 +192,7 @@ def _settle(before, minus, counter, push, dither, ease, GRID: tl.constexpr, MODE
     elif MODE.careful:
         size = _bits(exact) & 0x7FFFFFFF
         held = _float(tl.minimum(size, GRID[2]) | (_bits(exact) & _SIGN))
-        code, miss = _choose(held, minus, counter, push, dither, ease, GRID, MODE)
+        code, miss = _choose(held, minus, drawn, push, dither, ease, GRID, MODE)
         within = size <= GRID[2] + (1 << (22 - GRID[0]))
         miss = tl.where(within, miss + (held - exact), 0.0)
         stays_infinite = (tl.abs(before) == float("inf")) & (GRID[4] == 1)
@@ -189,7 +200,7 @@ def _settle(before, minus, counter, push, dither, ease, GRID: tl.constexpr, MODE
         code = tl.where(before != before, code | ((1 << (GRID[5] - 1)) - 1), code)
         mark = tl.where(within | stays_infinite | (before != before), 0.0, 1.0)
     else:
-        code, miss = _choose(exact, minus, counter, push, dither, ease, GRID, MODE)
+        code, miss = _choose(exact, minus, drawn, push, dither, ease, GRID, MODE)
         mark = tl.abs(exact)
     return code, miss, mark
 
@@ -239,7 +250,8 @@ def add_and_round(
     minus = tl.zeros(index.shape, tl.float32)
     if update is not None:
         minus -= tl.load(update + index, mask=index < count, other=0.0)
-    code, miss, mark = _settle(before, minus, counter + index, push, dither, ease, GRID, MODE)
+    drawn = _draw(counter + index, counter + index, MODE)
+    code, miss, mark = _settle(before, minus, drawn, push, dither, ease, GRID, MODE)
     tl.store(out + index, code.to(out.dtype.element_ty), mask=index < count)
     zero = tl.zeros([16], tl.float32)
     tally = _tallied((zero, zero, zero, zero), minus, miss, mark, MODE.careful)
@@ -274,6 +286,7 @@ def multiply_add_and_round(
     ease,
     GRID: tl.constexpr,
     MODE: tl.constexpr,
+    EVEN: tl.constexpr,
     RANK: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -284,7 +297,7 @@ def multiply_add_and_round(
 
     The tensor cores multiply 16-bit factors exactly. A factor with more bits goes in two halves,
     and leaving out the product of two low halves leaves 16 good bits. A program takes ROWS by SPAN
-    elements, COLUMNS at a time.
+    elements, COLUMNS at a time. If `EVEN`, every row is whole groups of the counter.
     """
     HALF: tl.constexpr = down.dtype.element_ty
     WIDE_UP: tl.constexpr = scales is not None or up.dtype.element_ty != HALF
@@ -305,14 +318,17 @@ def multiply_add_and_round(
         up_low = (wide - up_high.to(tl.float32)).to(HALF)
     zero = tl.zeros([4 * ROWS], tl.float32)
     tally = (zero, zero, zero, zero)
-    for offset in tl.range(0, SPAN, COLUMNS, num_stages=STAGES):
-        column = start + offset + tl.arange(0, COLUMNS)[None, :]
-        inside = (row < rows) & (column < columns)
+    for first in tl.range(start, tl.minimum(start + SPAN, columns), COLUMNS, num_stages=STAGES):
+        step = tl.arange(0, COLUMNS)[None, :]
+        column = first + step
+        inside, held = row < rows, k[:, None] < rank
+        if not EVEN:
+            inside, held = inside & (column < columns), held & (column < columns)
         index = row * columns + column
         before = decode(
             tl.load(base + index, mask=inside, other=0), MODE.base_mantissa, MODE.native
         )
-        place, held = k[:, None] * columns + column, (k[:, None] < rank) & (column < columns)
+        place = k[:, None] * columns + column
         down_high = tl.load(down + place, held, other=0.0)
         delta = tl.zeros([ROWS, COLUMNS], tl.float32)
         if down_low is not None:
@@ -320,7 +336,13 @@ def multiply_add_and_round(
         if WIDE_UP:
             delta = tl.dot(up_low, down_high, delta)  # pyright: ignore[reportPossiblyUnboundVariable]
         minus = tl.fma(tl.dot(up_high, down_high, delta), 0.0 - scale, 0.0)
-        code, miss, mark = _settle(before, minus, counter + index, push, dither, ease, GRID, MODE)
+        if EVEN:  # a hash for each row, and one for each column that the loop can keep
+            drawn = _draw(
+                counter + row * columns + first, step if COLUMNS == _GROUP else column, MODE
+            )
+        else:
+            drawn = _draw(counter + index, counter + index, MODE)
+        code, miss, mark = _settle(before, minus, drawn, push, dither, ease, GRID, MODE)
         tl.store(out + index, code.to(out.dtype.element_ty), mask=inside)
         tally = _tallied(tally, _by_thread(minus), _by_thread(miss), _by_thread(mark), MODE.careful)
     _store_tally(sums, tally, GRID, MODE.careful)

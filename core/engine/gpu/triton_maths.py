@@ -10,6 +10,7 @@ import torch
 
 from ...dtypes import GRIDS, DType
 from ..lane import Codes
+from ..noise import GROUP
 from ..rounding import Pass
 from . import triton_kernels
 from .torch_maths import as_int32
@@ -112,8 +113,9 @@ def launch(
     scale, scales = (1.0, scale) if isinstance(scale, torch.Tensor) else (float(scale), None)
     rank, columns = down.shape
     *block, warps = block_for(rank, down_low is not None)
+    is_even = columns % GROUP == counter % GROUP == 0
     kernels.multiply_add_and_round[(programs(update, count),)](
         *(base.array, up, scales, down, down_low, out.array, sums),
-        *(count // columns, columns, rank, scale, *shared, *block),
+        *(count // columns, columns, rank, scale, *shared, is_even, *block),
         num_warps=warps,
     )

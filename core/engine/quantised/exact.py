@@ -18,7 +18,7 @@ from ...storage.codecs.scaled import SCALE, ZERO, scaled_matrix
 from ...storage.tensors import CODES, storage_size
 from ..arrays import Array
 from ..lane import Codes, Lane, Product, expanded
-from ..rounding import first_counter
+from ..noise import first_counter
 from ..segments import Segment, segments
 from ..values import TILE_SLOT, read_codes, read_mosaic
 from .decoding import host_floats, multipliers, numbers, read_grid, unscale

@@ -29,16 +29,19 @@ def gaussian(shape=SHAPES[KEY]):
 
 
 @pytest.mark.parametrize("axis", [0, 1])
-@pytest.mark.parametrize("rounding", ["auto", "best"])
+@pytest.mark.parametrize(("rounding", "bias"), [("auto", 0.04), ("best", 0.075)])
 @pytest.mark.parametrize(("dtype", "size"), [(E4M3, 0.01), (torch.bfloat16, 0.0006)])
-def test_lines_of_large_and_of_small_weights_each_keep_their_share(axis, rounding, dtype, size):
-    """Stochastic rounding, which has no bias, misses a share by up to 6% here."""
+def test_lines_of_large_and_of_small_weights_each_keep_their_share(
+    axis, rounding, bias, dtype, size
+):
+    """On average over seeds: with one, even stochastic rounding can miss a share by 10%."""
     sizes = torch.logspace(-0.5, 0.5, SHAPES[KEY][1 - axis]).unsqueeze(axis)
     weight, lora = (gaussian() * sizes).to(dtype), random_lora(SHAPES, 16, size)
     update = exact_update(KEY, [(lora, 1)])
-    moved = fused(weight, lora, rounding).double() - weight.double()
+    results = [fused(weight, lora, rounding, seed=seed).double() for seed in range(8)]
+    moved = sum(results) / len(results) - weight.double()
     parts = zip(moved.chunk(16, 1 - axis), update.chunk(16, 1 - axis), strict=True)
-    assert max(abs((m * u).sum() / u.square().sum() - 1) for m, u in parts) < 0.07
+    assert max(abs((m * u).sum() / u.square().sum() - 1) for m, u in parts) < bias
 
 
 @pytest.mark.parametrize("shape", [(509, 777), (13, 5001), (2000, 65), (300, 40)])

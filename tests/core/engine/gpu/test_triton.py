@@ -55,6 +55,13 @@ def test_the_compiled_kernels_equal_the_cpus(share):
 
 
 @pytest.mark.cuda
+def test_the_compiled_kernel_for_even_rows_equals_the_cpus():
+    from tests.core.engine.gpu.triton_checks import compare_even_rows_with_cpu
+
+    compare_even_rows_with_cpu("cuda:0")
+
+
+@pytest.mark.cuda
 def test_the_compiled_products_equal_float64s():
     from tests.core.engine.gpu import triton_checks
 
@@ -65,10 +72,11 @@ def test_the_compiled_products_equal_float64s():
 @pytest.mark.cuda
 @pytest.mark.parametrize("stack", range(6))
 @pytest.mark.parametrize("dtype", GRIDS)
-def test_the_compiled_tallies_describe_what_was_written(stack, dtype):
+@pytest.mark.parametrize("columns", [656, 704])
+def test_the_compiled_tallies_describe_what_was_written(stack, dtype, columns):
     from tests.core.engine.gpu.triton_checks import STACKS, compare_tallies_with_float64
 
-    compare_tallies_with_float64("cuda:0", STACKS[stack], dtype)
+    compare_tallies_with_float64("cuda:0", STACKS[stack], dtype, columns)
 
 
 @pytest.mark.cuda

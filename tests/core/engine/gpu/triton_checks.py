@@ -15,6 +15,7 @@ from tensorweld.core.engine.gpu import triton_kernels, triton_maths
 from tensorweld.core.engine.gpu.lane import GpuLane
 from tensorweld.core.engine.lane import Codes, Product
 from tensorweld.core.engine.ledger import Ledger
+from tensorweld.core.engine.noise import GROUP
 from tensorweld.core.engine.rounding import RUN, Pass
 
 TYPES = [DType.F32, *GRIDS]
@@ -32,7 +33,7 @@ STACKS = [
 TALL_STACK = [(_HALF, 100, 0.8, 1), (_HALF, 100, 0.3, 1)]
 
 
-def compare_with_cpu(device, pairs=PAIRS, columns=150):
+def compare_with_cpu(device, pairs=PAIRS, columns=150, counter=2**32 - 99):
     torch.manual_seed(0)
     up, down = torch.randn(70, 5) * 0.1, torch.randn(5, columns) * 0.1
     down[:, :9] = 0
@@ -58,9 +59,7 @@ def compare_with_cpu(device, pairs=PAIRS, columns=150):
         base, results, tallies = Codes(tensor_codes(stored, source), source), [], []
         for lane, update in zip((cpu, gpu), both, strict=True):
             results.append(as_codes(np.full(target.nbytes(70 * columns), 0x55, np.uint8), target))
-            tallies.append(
-                lane.round(base, update, Codes(results[-1], target), rounding, 2**32 - 99)
-            )
+            tallies.append(lane.round(base, update, Codes(results[-1], target), rounding, counter))
         case = (source, target, type(both[0]), rounding, tallies)
         if target is DType.F32:
             np.testing.assert_allclose(*results, atol=3e-7, rtol=3e-7, err_msg=str(case))
@@ -82,13 +81,28 @@ def compare_with_cpu(device, pairs=PAIRS, columns=150):
         assert abs(tallies[0].noise - tallies[1].noise) <= 0.01 * tallies[0].noise, case
 
 
-def random_stack(stack, device):
+def compare_even_rows_with_cpu(device):
+    """Rows that are whole groups of the counter get a kernel of their own."""
+    for counter in (2**32 - 99, 2**32 - 2 * GROUP):
+        compare_with_cpu(device, [(DType.F8_E4M3, DType.F8_E4M3)], 3 * GROUP, counter)
+    cpu, gpu = CpuLane(Ledger()), GpuLane(torch.device(device), triton_maths, Ledger())
+    for stack in (STACKS[0], STACKS[5]):  # whose kernels take a group, and half of one, at a time
+        parts = random_stack(stack, device, 17 * GROUP)
+        product = Product(gpu.stack(parts), range(70))
+        base = Codes(tensor_codes((torch.randn(70, 17 * GROUP) * 4).half(), DType.F16), DType.F16)
+        ours, theirs = (Codes(np.zeros_like(base.array), DType.F16) for _ in range(2))
+        gpu.round(base, product, ours, "stochastic", 5 * GROUP)
+        cpu.round(base, gpu.expand(product).cpu().numpy(), theirs, "stochastic", 5 * GROUP)
+        assert (ours.array != theirs.array).mean() < 0.02, stack
+
+
+def random_stack(stack, device, columns=656):
     """`lean` moves size from one factor to the other."""
     torch.manual_seed(0)
     return [
         Factors(
             (torch.randn(70, rank) * lean / 4).to(device, dtype),
-            (torch.randn(rank, 656) / lean / 4).to(device, dtype),
+            (torch.randn(rank, columns) / lean / 4).to(device, dtype),
             scale,
         )
         for dtype, rank, scale, lean in stack
@@ -106,11 +120,14 @@ def compare_product_with_float64(device, stack):
     assert (out - base.double() - exact).norm() < 1e-5 * exact.norm(), stack
 
 
-def compare_tallies_with_float64(device, stack, dtype):
+def compare_tallies_with_float64(device, stack, dtype, columns=656):
     """Rows of a multiple of 16 get the pipelined kernel, which is compiled anew for each stack."""
-    lane, parts = GpuLane(torch.device(device), triton_maths, Ledger()), random_stack(stack, device)
+    lane, parts = (
+        GpuLane(torch.device(device), triton_maths, Ledger()),
+        random_stack(stack, device, columns),
+    )
     update = sum(part.scale * part.up.double() @ part.down.double() for part in parts)
-    base = (torch.randn(70, 656) * 4).to(device, getattr(torch, dtype.torch_name))
+    base = (torch.randn(70, columns) * 4).to(device, getattr(torch, dtype.torch_name))
     exact, operands = base.double() + update, lane.stack(parts).operands
     grid = torch.finfo(base.dtype)
     step = grid.eps * exact.abs().clamp(min=grid.tiny).log2().floor().exp2()
@@ -118,7 +135,7 @@ def compare_tallies_with_float64(device, stack, dtype):
         out = torch.zeros_like(base)
         sums = torch.empty(triton_maths.programs(operands, base.numel()), 4, device=device)
         codes = (Codes(t.view(-1).view(torch_code_type(dtype)), dtype) for t in (base, out))
-        triton_maths.launch(next(codes), operands, next(codes), each, 5, sums, False)
+        triton_maths.launch(next(codes), operands, next(codes), each, GROUP, sums, False)
         error = out.double() - exact
         along, squared, wrong, beyond = sums.sum(0).tolist()
         case = (stack, dtype, each, sums.sum(0))
@@ -130,11 +147,18 @@ def compare_tallies_with_float64(device, stack, dtype):
 
 
 def mend_interpreter():
-    """It multiplies the bits of bf16 values, and truncates where it should round to them."""
+    """It multiplies the bits of bf16 values, truncates where it should round to them, and reads a
+    loop's bounds in a way that numpy no longer allows."""
     from triton.language import bfloat16, float32
+    from triton.runtime import interpreter
     from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
     dot, cast = InterpreterBuilder.create_dot, InterpreterBuilder.cast_impl
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def mended_patch(tensor, scope):
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
 
     def mended_dot(builder, left, right, *rest):
         return dot(builder, cast(builder, left, float32), cast(builder, right, float32), *rest)
@@ -146,9 +170,10 @@ def mend_interpreter():
         return TensorHandle(rounded.numpy(), bfloat16)
 
     InterpreterBuilder.create_dot, InterpreterBuilder.cast_impl = mended_dot, mended_cast
+    interpreter._patch_lang_tensor = mended_patch
 
 
-def compile_for(architecture, dtype, dithered, rank, is_split):
+def compile_for(architecture, dtype, dithered, rank, is_split, is_even):
     """With several fp16 LoRAs, or with float32 ones if `is_split`."""
     from triton import compile as compile_kernel
     from triton.backends.compiler import GPUTarget
@@ -160,7 +185,12 @@ def compile_for(architecture, dtype, dithered, rank, is_split):
     factors = ["*fp32", "*fp32", "*bf16", "*bf16"]
     factors = factors if is_split else ["*fp16", "*fp32", "*fp16", "constexpr"]
     types = [codes, *factors, codes, "*fp32", "i32", "i32", "i32", "fp32", "i32", *["fp32"] * 3]
-    constants = [grid, triton_maths.Mode(grid[0], dithered, False, architecture >= 89), *block]
+    constants = [
+        grid,
+        triton_maths.Mode(grid[0], dithered, False, architecture >= 89),
+        is_even,
+        *block,
+    ]
     signature = dict(zip(kernel.arg_names, types + ["constexpr"] * len(constants), strict=True))
     multiples = [index for index, each in enumerate(types) if each[0] == "*"] + [8, 9]
     aligned = {(index,): [["tt.divisibility", 16]] for index in multiples}
@@ -173,8 +203,8 @@ def compile_for(architecture, dtype, dithered, rank, is_split):
 
 def check_compiled(architecture):
     cases = [(DType.F8_E4M3, 2, 32, False), (DType.BF16, 0, 128, False), (DType.F16, 1, 128, True)]
-    for case in cases:
-        compiled = compile_for(architecture, *case)
+    for case, is_even in itertools.product(cases, (False, True)):
+        compiled = compile_for(architecture, *case, is_even)
         ptx = compiled.asm["ptx"]
         assert "mma" in ptx, "the product runs on the tensor cores"
         assert "tf32" not in ptx
@@ -186,10 +216,11 @@ if __name__ == "__main__":
     if sys.argv[1] == "interpret":
         mend_interpreter()
         compare_with_cpu("cpu")
-        compare_with_cpu("cpu", [(DType.F8_E4M3, DType.F8_E4M3)], columns=3 * RUN)
+        compare_even_rows_with_cpu("cpu")
         for each in (*STACKS, TALL_STACK):
             compare_product_with_float64("cpu", each)
         for each in GRIDS:
             compare_tallies_with_float64("cpu", STACKS[0], each)
+        compare_tallies_with_float64("cpu", STACKS[3], DType.BF16, 11 * GROUP)
     else:
         check_compiled(int(sys.argv[1]))
