@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import chain
 from os.path import realpath
 from pathlib import Path
@@ -48,7 +48,8 @@ class Reopened(Generic[_Job]):
     def with_input(self, problem: InputProblem, path: Path) -> Reopened[_Job]:
         """With the file that the person chose. It remains a problem if it is a different one."""
         recipe = with_inputs(self.recipe, lambda old: path if old == problem.path else old)
-        problems = (_problem(path, p.fingerprint) if p == problem else p for p in self.problems)
+        remaining = _problem(path, problem.fingerprint, files.fingerprint_at)
+        problems = (remaining if each == problem else each for each in self.problems)
         return replace(self, recipe=recipe, problems=tuple(filter(None, problems)))
 
     def check(self, *, allow_changed: bool = False) -> None:
@@ -104,7 +105,7 @@ def open_job(path: Path, library: Iterable[Path] = ()) -> Reopened[Job]:
             if (text, fingerprint) not in inputs:
                 return stated
             found = finder.find(stated, fingerprint)
-            problems[_problem(found, fingerprint)] = None
+            problems[_problem(found, fingerprint, finder.fingerprint_at)] = None
             return found
 
         recipe = to_job(document, located)
@@ -130,10 +131,12 @@ def _whole_output(checkpoint: Checkpoint, path: Path) -> Path:
     return whole.parent if is_part else whole
 
 
-def _problem(path: Path, fingerprint: str | None) -> InputProblem | None:
+def _problem(
+    path: Path, fingerprint: str | None, fingerprint_at: Callable[[Path], str | None]
+) -> InputProblem | None:
     if not _exists(path):
         return InputProblem("missing", path, fingerprint)
-    if fingerprint and files.fingerprint_at(path) != fingerprint:
+    if fingerprint and fingerprint_at(path) != fingerprint:
         return InputProblem("changed", path, fingerprint)
     return None
 
@@ -147,13 +150,14 @@ class _Finder:
 
     def __init__(self, folders: Sequence[Path], library: Iterable[Path], own: set[str]) -> None:
         self._folders, self._library, self._own = folders, library, own
+        self.fingerprint_at = cache(files.fingerprint_at)
 
     def find(self, stated: Path, fingerprint: str | None) -> Path:
         first = None
         nearby = (folder / stated.name for folder in self._folders)
         for path in chain([stated], nearby, self._in_library(stated.name)):
             if _exists(path) and realpath(path) not in self._own:
-                if fingerprint is None or files.fingerprint_at(path) == fingerprint:
+                if fingerprint is None or self.fingerprint_at(path) == fingerprint:
                     return path
                 first = first or path
         if first is None and realpath(stated) in self._own:

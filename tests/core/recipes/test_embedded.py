@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 from tensorweld.core import RefusalError, convert, fuse
 from tensorweld.core.api import run
 from tensorweld.core.library import save_folders
-from tensorweld.core.recipes import baked_in, open_recipe
+from tensorweld.core.recipes import baked_in, files, open_recipe
 from tensorweld.core.storage import open_checkpoint
 from tests.support.flux import random_lora
 from tests.support.jobs import make_job, run_cli
@@ -197,3 +197,12 @@ def test_the_home_folders_name_stays_out_of_the_output(job, tmp_path, monkeypatc
     fuse(job.model, [home], job.out)
     assert "alice" not in metadata_of(job.out)["tensorweld.recipe"]
     assert open_recipe(job.out, [lora]).problems == ()
+
+
+def test_each_input_is_fingerprinted_once(job, monkeypatch):
+    fuse(job.model, [job.lora, job.lora], job.out)
+    save_file(random_lora(job.shapes, seed=9), job.lora)
+    seen, fingerprint_at = [], files.fingerprint_at
+    monkeypatch.setattr(files, "fingerprint_at", lambda p: seen.append(p) or fingerprint_at(p))
+    assert [each.state for each in open_recipe(job.out, [job.lora]).problems] == ["changed"]
+    assert seen == [job.model, job.lora]
