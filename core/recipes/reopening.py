@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Generic, Literal, TypeVar
 
 from ..errors import RefusalError, naming_file
-from ..plan.embedded import embedded_document
+from ..plan.embedded import embedded_document, is_bare_name
 from ..plan.planner import check_options
 from ..plan.recipe import Recipe
 from ..plan.tool_documents import Job, input_paths, only_enabled, to_job, with_inputs
@@ -81,9 +81,9 @@ def open_recipe(path: Path, library: Iterable[Path] = ()) -> Reopened[Recipe]:
 def open_job(path: Path, library: Iterable[Path] = ()) -> Reopened[Job]:
     """Open a TOML recipe, or the recipe inside an output: a file or a folder.
 
-    An input is looked for where the recipe says, then by name beside `path`, in the current folder
-    and among the `library`'s files, which are listed only if need be. The first with the recorded
-    fingerprint wins, or else the first of that name.
+    An input that is not at a recipe file's path is looked for by name beside `path`, in the current
+    folder and among the `library`'s files, which are listed only if need be. The first with the
+    recorded fingerprint wins, or else the first of that name.
     """
     with naming_file(path):
         if path.suffix.lower() == files.SUFFIX:
@@ -104,7 +104,9 @@ def open_job(path: Path, library: Iterable[Path] = ()) -> Reopened[Job]:
             stated = home / text if own else files.located(text, home)
             if (text, fingerprint) not in inputs:
                 return stated
-            found = finder.find(stated, fingerprint)
+            # A person may have edited the path, and then a namesake is not what they meant.
+            is_settled = not own and (_exists(stated) or not (fingerprint or is_bare_name(text)))
+            found = stated if is_settled else finder.find(stated, fingerprint)
             problems[_problem(found, fingerprint, finder.fingerprint_at)] = None
             return found
 

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from safetensors.torch import save_file
 
 from tensorweld.core import RefusalError
 from tensorweld.core.plan.block_weights import BlockWeights
@@ -13,6 +14,7 @@ from tensorweld.core.plan.mapping import read_program
 from tensorweld.core.plan.recipe import AoaSource, LoraEntry, Recipe, Resources, Sharding
 from tensorweld.core.recipes import open_recipe, save_recipe
 from tensorweld.core.storage import Checkpoint, InputFile
+from tests.support.flux import random_lora
 
 SAMPLE = Path(__file__).with_name("version-1.toml").resolve()
 
@@ -132,3 +134,27 @@ def test_mistakes_are_explained(tmp_path, old, new, message):
     (path := tmp_path / "r.toml").write_text(SAMPLE.read_text().replace(old, new))
     with pytest.raises(RefusalError, match=f"r.toml: .*{message}|safetensors: .*{message}"):
         open_recipe(path)
+
+
+@pytest.mark.parametrize("keeps_fingerprint", [True, False])
+def test_an_edited_path_is_never_swapped_for_a_namesake(job, tmp_path, keeps_fingerprint):
+    save_recipe(Recipe(job.model, (LoraEntry(job.lora),)), path := tmp_path / "r.toml")
+    text = path.read_text().replace(job.lora.name, f"v2/{job.lora.name}")
+    path.write_text(text if keeps_fingerprint else text.replace("fingerprint", "#"))
+    (meant := tmp_path / "v2" / job.lora.name).parent.mkdir()
+    if keeps_fingerprint:
+        save_file(random_lora(job.shapes, seed=9), meant)
+
+    opened = open_recipe(path)
+
+    assert opened.recipe.loras[0].path == meant
+    assert [each.state for each in opened.problems] == [
+        "changed" if keeps_fingerprint else "missing"
+    ]
+
+
+def test_a_bare_name_with_no_fingerprint_is_found_in_the_library(job, tmp_path):
+    (path := tmp_path / "recipes" / "r.toml").parent.mkdir()
+    path.write_text(f'version = 1\njob = "fuse"\nmodel = {{ path = "{job.model.name}" }}')
+    opened = open_recipe(path, [job.model])
+    assert (opened.recipe.model, opened.problems) == (job.model, ())
