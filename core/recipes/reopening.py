@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
-from itertools import chain
+from itertools import chain, count
 from os.path import realpath
 from pathlib import Path
 from typing import Generic, Literal, TypeVar
@@ -21,6 +21,8 @@ from ..storage import Checkpoint, open_checkpoint
 from . import files
 
 _Job = TypeVar("_Job", bound=Job)
+_Input = tuple[str, str | None]
+"""A path and a fingerprint, as a recipe writes them."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,18 +99,19 @@ def open_job(path: Path, library: Iterable[Path] = ()) -> Reopened[Job]:
             whole = _whole_output(checkpoint, path)
             home, own = whole.parent, {realpath(path), realpath(whole)}
         finder = _Finder((home, Path.cwd()), library, own)
-        inputs = {(each.path, each.fingerprint) for each in document.inputs}
-        problems: dict[InputProblem | None, None] = {}
+
+        def stated_at(text: str) -> Path:
+            return home / text if own else files.located(text, home)
+
+        inputs = [(each.path, each.fingerprint) for each in document.inputs]
+        places = finder.place_all({each: stated_at(each[0]) for each in inputs})
+        problems = dict.fromkeys(
+            _problem(place, fingerprint, finder.fingerprint_at)
+            for (_, fingerprint), place in places.items()
+        )
 
         def located(text: str, fingerprint: str | None) -> Path:
-            stated = home / text if own else files.located(text, home)
-            if (text, fingerprint) not in inputs:
-                return stated
-            # A person may have edited the path, and then a namesake is not what they meant.
-            is_settled = not own and (_exists(stated) or not (fingerprint or is_bare_name(text)))
-            found = stated if is_settled else finder.find(stated, fingerprint)
-            problems[_problem(found, fingerprint, finder.fingerprint_at)] = None
-            return found
+            return places.get((text, fingerprint)) or stated_at(text)
 
         recipe = to_job(document, located)
         if isinstance(recipe, Recipe):
@@ -154,17 +157,33 @@ class _Finder:
         self._folders, self._library, self._own = folders, library, own
         self.fingerprint_at = cache(files.fingerprint_at)
 
-    def find(self, stated: Path, fingerprint: str | None) -> Path:
-        first = None
+    def place_all(self, stated: Mapping[_Input, Path]) -> dict[_Input, Path]:
+        """Inputs that were different files get different paths, as a path stands for its input."""
+        places: dict[_Input, Path] = {}
+        unfound = []
+        for each, path in stated.items():
+            # A person may have edited a recipe file's path, and a namesake is not what they meant.
+            if not self._own and (_exists(path) or not (each[1] or is_bare_name(each[0]))):
+                places[each] = path
+            elif found := next(self._namesakes(path, each[1]), None):
+                places[each] = found
+            else:
+                unfound.append(each)
+        taken = self._own | set(map(realpath, places.values()))
+        for each in unfound:
+            path = stated[each]
+            nowhere = (path.parent / f"missing-{number}" / path.name for number in count(1))
+            choices = chain(self._namesakes(path, None), [path], nowhere)
+            places[each] = next(choice for choice in choices if realpath(choice) not in taken)
+            taken.add(realpath(places[each]))
+        return {each: places[each] for each in stated}
+
+    def _namesakes(self, stated: Path, fingerprint: str | None) -> Iterator[Path]:
         nearby = (folder / stated.name for folder in self._folders)
         for path in chain([stated], nearby, self._in_library(stated.name)):
-            if _exists(path) and realpath(path) not in self._own:
-                if fingerprint is None or self.fingerprint_at(path) == fingerprint:
-                    return path
-                first = first or path
-        if first is None and realpath(stated) in self._own:
-            return stated.parent / "missing" / stated.name
-        return first or stated
+            is_there = _exists(path) and realpath(path) not in self._own
+            if is_there and (fingerprint is None or self.fingerprint_at(path) == fingerprint):
+                yield path
 
     def _in_library(self, name: str) -> Iterator[Path]:
         yield from self._by_name[name.casefold()]

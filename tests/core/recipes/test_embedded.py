@@ -206,3 +206,22 @@ def test_each_input_is_fingerprinted_once(job, monkeypatch):
     monkeypatch.setattr(files, "fingerprint_at", lambda p: seen.append(p) or fingerprint_at(p))
     assert [each.state for each in open_recipe(job.out, [job.lora]).problems] == ["changed"]
     assert seen == [job.model, job.lora]
+
+
+@pytest.mark.parametrize("is_one_near", [False, True])
+def test_two_inputs_of_one_name_stay_two(job, tmp_path, is_one_near):
+    loras = [tmp_path / folder / "lora.safetensors" for folder in "ab"]
+    for seed, lora in enumerate(loras):
+        lora.parent.mkdir()
+        save_file(random_lora(job.shapes, seed=seed), lora)
+    fuse(job.model, loras, job.out)
+    if is_one_near:
+        loras[1] = loras[1].rename(tmp_path / loras[1].name)
+    with pytest.raises(RefusalError, match="not found"):
+        run(job.out, allow_changed=True)
+
+    opened = open_recipe(job.out)
+    for problem, lora in zip(opened.problems, loras, strict=False):
+        opened = opened.with_input(problem, lora)
+
+    assert ([each.path for each in opened.recipe.loras], opened.problems) == (loras, ())
