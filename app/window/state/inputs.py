@@ -66,6 +66,7 @@ class Files:
 
     def __init__(self) -> None:
         self._opened: dict[Path, OpenModel | OpenLora] = {}
+        self._stamps: dict[Path, object] = {}
         self._edited: tuple[object, Model] | None = None
         self._matched = lru_cache(maxsize=32)(_matched)
 
@@ -111,9 +112,11 @@ class Files:
 
     def _open(self, path: Path) -> OpenModel | OpenLora:
         known = self._opened.get(path)
-        if known and all(InputFile.at(file.path) == file for file in known.checkpoint.files):
-            return known
+        with suppress(RefusalError):  # a file has gone, and opening says if that matters
+            if known and self._stamps[path] == _stamp(known.checkpoint):
+                return known
         checkpoint = open_checkpoint(path)
+        stamp = _stamp(checkpoint) | {file.path: file for file in checkpoint.files}
         if is_adapter(checkpoint):
             adapter = adapter_from(checkpoint)
             # Reading these now keeps their cost off the interface's thread.
@@ -124,8 +127,16 @@ class Files:
             with suppress(RefusalError):  # a model is usable whatever its recipe says
                 made_by = embedded_document(checkpoint)
             opened = OpenModel(model, model.title, KeyIndex(checkpoint.tensors), made_by)
-        self._opened[path] = opened
+        self._stamps[path], self._opened[path] = stamp, opened
         return opened
+
+
+def _stamp(checkpoint: Checkpoint) -> dict[Path, InputFile]:
+    """Its files as they are now. A model's folder is among them, as it may gain a file."""
+    paths = checkpoint.paths
+    if any(weights.stem for weights in checkpoint.sets):
+        paths += {path.parent for path in paths}
+    return {path: InputFile.at(path) for path in paths}
 
 
 def _matched(lora: OpenLora, model: Model) -> OpenLora:

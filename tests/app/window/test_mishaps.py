@@ -1,18 +1,19 @@
 import gc
+import json
 import threading
 
 import psutil
 import pytest
 from PySide6.QtCore import QEvent
 from PySide6.QtWidgets import QApplication, QWidget
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from tensorweld.app.window import menus
 from tensorweld.core.plan.plan import Plan
 from tensorweld.core.plan.recipe import Recipe
 from tensorweld.core.recipes import save_recipe
 from tensorweld.core.user_files import config_folder
-from tests.app.window.driving import PATIENCE, command, drop, send_drop, settle, text_of
+from tests.app.window.driving import PATIENCE, click, command, drop, send_drop, settle, text_of
 from tests.app.window.results import assert_fused, fuse
 
 
@@ -102,3 +103,24 @@ def test_the_last_models_plan_does_not_start_a_job_on_the_next(window, flux, sav
     window.session.edit(model=save("other", flux.weights))
     window.output_bar.start_job()
     assert not window.session.queue.jobs
+
+
+def test_files_beside_the_weights_are_read_as_they_are_when_the_job_starts(window, flux, tmp_path):
+    model, lora = tmp_path / "model", tmp_path / "ink"
+    model.mkdir(), lora.mkdir()
+    flux.model.rename(model / "model.safetensors")
+    (model / "config.json").write_text("{}")
+    factors = {
+        k.replace("diffusion_model.", "base_model.model."): v for k, v in flux.tensors[0].items()
+    }
+    save_file(factors, lora / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "r": 4, "lora_alpha": 4}
+    (lora / "adapter_config.json").write_text(json.dumps(config))
+    drop(window, model, lora)
+
+    (lora / "adapter_config.json").write_text(json.dumps(config | {"lora_alpha": 12}))
+    (model / "tokenizer.json").write_text("{}")
+    click(window, window.output_bar.start)
+
+    assert_fused(load_file(window.session.job.output / "model.safetensors"), flux, 3)
+    assert (window.session.job.output / "tokenizer.json").exists()
