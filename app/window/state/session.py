@@ -135,7 +135,8 @@ class Session:
     def edit_output(self, text: str) -> None:
         """A bare name goes beside the model."""
         name = parse_path(text)
-        folder = self._suggested_output.parent if self._suggested_output else Path.cwd()
+        opened = self.recipe.model and self._files.known(self.recipe.model)
+        folder = suggest_output(self.recipe, opened.checkpoint).parent if opened else Path.cwd()
         self.edit(output=folder / name if name else None)
 
     def _unsuggested(self, recipe: Recipe) -> Recipe:

@@ -13,7 +13,16 @@ from tensorweld.core.plan.plan import Plan
 from tensorweld.core.plan.recipe import Recipe
 from tensorweld.core.recipes import save_recipe
 from tensorweld.core.user_files import config_folder
-from tests.app.window.driving import PATIENCE, click, command, drop, send_drop, settle, text_of
+from tests.app.window.driving import (
+    PATIENCE,
+    click,
+    command,
+    drop,
+    send_drop,
+    settle,
+    text_of,
+    type_into,
+)
 from tests.app.window.results import assert_fused, fuse
 
 
@@ -124,3 +133,10 @@ def test_files_beside_the_weights_are_read_as_they_are_when_the_job_starts(windo
 
     assert_fused(load_file(window.session.job.output / "model.safetensors"), flux, 3)
     assert (window.session.job.output / "tokenizer.json").exists()
+
+
+def test_a_bare_name_goes_beside_the_model_of_an_opened_recipe(window, flux, tmp_path):
+    save_recipe(Recipe(flux.model, output=tmp_path / "a" / "b.sft"), path := tmp_path / "r.toml")
+    drop(window, path)
+    type_into(window, window.output_bar.path, "mix.sft")
+    assert window.session.recipe.output == flux.model.with_name("mix.sft")
