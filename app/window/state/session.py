@@ -219,14 +219,18 @@ class Session:
         def work(request: Request) -> None:
             if request.superseded.wait(after_seconds):
                 return
-            inputs = self._files.inputs(recipe)
+            try:
+                inputs = self._files.inputs(recipe)
+            except RefusalError as refusal:
+                request.reply(failed, refusal, self._files.inputs(replace(recipe, model=None)))
+                return
             request.reply(self._set_inputs, inputs)
             if not request.superseded.is_set():
                 request.reply(self._set_preview, preview_of(recipe, inputs))
 
-        def failed(refusal: RefusalError) -> None:
-            if recipe.model != self.preview.recipe.model:
-                self._set_inputs(Inputs())
+        def failed(refusal: RefusalError, loras_alone: Inputs | None = None) -> None:
+            if recipe.model != self.preview.recipe.model or not self.inputs.model:
+                self._set_inputs(loras_alone or Inputs())
             self._set_preview(Preview(recipe, refusal=refusal))
 
         self.requests.submit("preview", work, failed)

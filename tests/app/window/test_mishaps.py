@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from tensorweld.app.window import menus
 from tensorweld.core.plan.plan import Plan
-from tensorweld.core.plan.recipe import Recipe
+from tensorweld.core.plan.recipe import LoraEntry, Recipe
 from tensorweld.core.recipes import save_recipe
 from tensorweld.core.user_files import config_folder
 from tests.app.window.driving import (
@@ -140,3 +140,11 @@ def test_a_bare_name_goes_beside_the_model_of_an_opened_recipe(window, flux, tmp
     drop(window, path)
     type_into(window, window.output_bar.path, "mix.sft")
     assert window.session.recipe.output == flux.model.with_name("mix.sft")
+
+
+def test_cards_are_read_though_the_model_is_missing(window, flux, tmp_path):
+    recipe = Recipe(tmp_path / "gone.safetensors", (LoraEntry(flux.loras[0]),))
+    save_recipe(recipe, path := tmp_path / "r.toml")
+    drop(window, path)
+    assert "26 layers" in text_of(window.stack)
+    assert not window.output_bar.start.isEnabled()
