@@ -16,10 +16,10 @@ from ...core.plan.plan import Plan
 from ...core.plan.tool_documents import input_paths
 from ...core.plan.tool_jobs import Compare, ToolJob
 from ...core.recipes import baked_in
-from ...core.recipes.files import check_name, save_recipe
+from ...core.recipes.files import SUFFIX, save_recipe
 from ...core.storage import open_checkpoint
 from ...core.storage.checkpoint import ADAPTER_CONFIG
-from ...core.storage.staging import refuse_overwriting
+from ...core.storage.staging import Destination
 from ...core.user_files import replace_file
 from .options import AnyJob, Running
 from .summaries import comparison_lines, report_lines, tool_lines
@@ -61,7 +61,7 @@ def run_tool_job(job: ToolJob, options: AnyJob, *, as_json: bool = False) -> Non
             file for path in input_paths(job) for file in (path, *open_checkpoint(path).paths)
         ]
         output = None if isinstance(job, Compare) else job.output
-        _check_side_paths(options, inputs, [output / ADAPTER_CONFIG] if output else [])
+        _check_side_paths(options, inputs, [output, output / ADAPTER_CONFIG] if output else [])
     with progress_bar() as progress:
         report = run_tool(job, dry_run=options.dry_run, progress=progress)
     if options.save_recipe:
@@ -82,14 +82,12 @@ def _save_report(report: Report | ToolReport | Comparison, options: AnyJob) -> N
 
 
 def _check_side_paths(options: AnyJob, inputs: Sequence[Path], written: Sequence[Path]) -> None:
-    if path := options.report:
-        refuse_overwriting(path, inputs)
-        if path.suffix.lower() != ".json" or path.resolve() in {each.resolve() for each in written}:
-            raise RefusalError("a report needs a .json name of its own", file=path)
-    if path := options.save_recipe:
-        check_name(path)
-        refuse_overwriting(path, inputs)
-    for path in filter(None, (options.report, options.save_recipe)):
-        if path.exists() and not options.force:
-            remedy = "Choose another name, or use --force to replace it."
-            raise RefusalError("this already exists", file=path, remedy=remedy)
+    outputs = {each.resolve() for each in written}
+    for path, kind, suffix in (
+        (options.report, "report", ".json"),
+        (options.save_recipe, "recipe", SUFFIX),
+    ):
+        if path:
+            Destination(path, 0, inputs, options.force).check()
+            if path.suffix.lower() != suffix or path.resolve() in outputs:
+                raise RefusalError(f"a {kind} needs a {suffix} name of its own", file=path)

@@ -26,17 +26,13 @@ _INLINE = ("component_strengths", "like", "shard_axes")
 
 def save_recipe(recipe: Job, path: Path) -> None:
     """Any state can be saved, finished or not. An earlier file of that name is replaced."""
-    check_name(path)
+    if path.suffix.lower() != SUFFIX:
+        raise RefusalError(f"a recipe's name ends in {SUFFIX}", file=path)
     try:
         content = recipe_text(recipe, path.parent).encode()
     except UnicodeEncodeError:
         raise RefusalError("a file's name is not Unicode text, so no recipe can hold it") from None
     replace_file(path, content)
-
-
-def check_name(path: Path) -> None:
-    if path.suffix.lower() != SUFFIX:
-        raise RefusalError(f"a recipe's name ends in {SUFFIX}", file=path)
 
 
 def recipe_text(recipe: Job, folder: Path) -> str:

@@ -221,3 +221,15 @@ def test_fusing_a_lora_again_says_so(job, capsys):
     assert "already" not in capsys.readouterr().out
     assert run_cli("fuse", job.out, "-l", job.lora, "-o", job.out.with_stem("twice")) == 0
     assert "style was already fused in at 0.8" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("command", [["convert"], ["lora", "merge", "--to", "peft", "--model"]])
+@pytest.mark.parametrize(("option", "suffix"), [("--report", ".json"), ("--save-recipe", ".toml")])
+def test_a_side_file_that_cannot_be_written_refuses_before_the_job(job, command, option, suffix):
+    (folder := job.out.with_name(f"folder{suffix}")).mkdir()
+    output = job.out.with_suffix(suffix)
+    inputs = [job.model, job.lora] if "lora" in command else [job.model]
+    for path in (job.lora / f"in-a-file{suffix}", folder, output):
+        assert run_cli(*command, *inputs, "-o", output, option, path, "--force") == 1
+        assert not output.exists()
+    assert run_cli(*command, *inputs, "-o", output, option, output.with_stem("side")) == 0
