@@ -49,6 +49,9 @@ def lay_out(
     _check_encodings(recipe, cast, sets[0])
     if output:
         _check_name(output, checkpoint)
+    if recipe.sharding and recipe.max_shard_size:
+        problem = "tensor-parallel shards are one file each, so their size cannot be limited"
+        raise RefusalError(problem, file=output, remedy="Leave out --max-shard-size.")
     layers = _layers(cast, checkpoint)
     is_sharded = bool(recipe.sharding or recipe.max_shard_size)
     is_folder = not is_one_file(output) if output else bool(side_files) or is_sharded

@@ -233,3 +233,9 @@ def test_a_side_file_that_cannot_be_written_refuses_before_the_job(job, command,
         assert run_cli(*command, *inputs, "-o", output, option, path, "--force") == 1
         assert not output.exists()
     assert run_cli(*command, *inputs, "-o", output, option, output.with_stem("side")) == 0
+
+
+def test_both_kinds_of_shard_at_once_are_refused(job, capsys):
+    options = ["--shards", "2", "--max-shard-size", "100KB"]
+    assert run_cli("convert", job.model, "-o", job.out.with_suffix(""), *options) == 1
+    assert "--max-shard-size" in capsys.readouterr().err
