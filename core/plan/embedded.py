@@ -73,10 +73,15 @@ def record_of(job: Job, inputs: Mapping[Path, Checkpoint]) -> str:
     """Nothing in it depends on where files lie, on the time or on the budgets."""
     essence = replace(only_enabled(job), output=None, resources=Resources())
     if isinstance(job, Recipe) and job.aoa:
-        essence = replace(essence, aoa=replace(job.aoa, name=Path(job.aoa.name).name))
+        name = _UNUSABLE.sub("_", Path(job.aoa.name).name)
+        essence = replace(essence, aoa=replace(job.aoa, name=name))
     fingerprints = {path: fingerprint(checkpoint) for path, checkpoint in inputs.items()}
     document = job_document(essence, lambda path: _name(path, inputs.get(path)), fingerprints)
-    return msgspec.json.encode(structs.replace(document, made_with=_program())).decode()
+    try:
+        return msgspec.json.encode(structs.replace(document, made_with=_program())).decode()
+    except UnicodeEncodeError as error:
+        problem = f"{error.object[:60]!r} is not Unicode text, so no output can hold it"
+        raise RefusalError(problem, remedy="Type it in a terminal that uses UTF-8.") from None
 
 
 def _name(path: Path, checkpoint: Checkpoint | None) -> str:

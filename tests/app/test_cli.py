@@ -239,3 +239,12 @@ def test_both_kinds_of_shard_at_once_are_refused(job, capsys):
     options = ["--shards", "2", "--max-shard-size", "100KB"]
     assert run_cli("convert", job.model, "-o", job.out.with_suffix(""), *options) == 1
     assert "--max-shard-size" in capsys.readouterr().err
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")
+def test_text_that_is_not_utf8_is_refused_or_tidied(job, capsys):
+    for option in ("--metadata=title=caf\udce9", "--remove-metadata=caf\udce9"):
+        assert run_cli("convert", job.model, "-o", job.out, option) == 1
+        assert "not Unicode" in capsys.readouterr().err
+    (program := job.out.with_name("caf\udce9.aoa")).write_text("img_in.bias -> bias")
+    assert run_cli("remap", job.model, "-o", job.out, "--aoa", program) == 0
