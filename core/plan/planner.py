@@ -62,13 +62,13 @@ def open_stack(
 
 
 def plan_recipe(recipe: Recipe, model: Model, stack: Sequence[tuple[LoraEntry, Adapter]]) -> Plan:
-    """Plan a recipe with `stack` as its LoRAs."""
+    """`stack` is the recipe's LoRAs that are on, or else the LoRAs for a recipe that has none."""
     matches = [match_adapter(model, adapter) for _, adapter in stack]
     is_misfit = any(match.unplaced for match in matches)
     if is_misfit and model.checkpoint.path and is_adapter(model.checkpoint):
         remedy = "Give the base model first, and this file as a LoRA."
         raise RefusalError("this is a LoRA, not a model", file=model.checkpoint.path, remedy=remedy)
-    recipe = replace(recipe, loras=tuple(entry for entry, _ in stack))
+    recipe = replace(recipe, loras=recipe.loras or tuple(entry for entry, _ in stack))
     return make_plan(recipe, model, matches)
 
 

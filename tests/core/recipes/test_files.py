@@ -15,6 +15,7 @@ from tensorweld.core.plan.recipe import AoaSource, LoraEntry, Recipe, Resources,
 from tensorweld.core.recipes import open_recipe, save_recipe
 from tensorweld.core.storage import Checkpoint, InputFile
 from tests.support.flux import random_lora
+from tests.support.jobs import run_cli
 
 SAMPLE = Path(__file__).with_name("version-1.toml").resolve()
 
@@ -158,3 +159,12 @@ def test_a_bare_name_with_no_fingerprint_is_found_in_the_library(job, tmp_path):
     path.write_text(f'version = 1\njob = "fuse"\nmodel = {{ path = "{job.model.name}" }}')
     opened = open_recipe(path, [job.model])
     assert (opened.recipe.model, opened.problems) == (job.model, ())
+
+
+def test_run_keeps_and_guards_a_lora_that_is_off(job, tmp_path):
+    off = shutil.copy(job.lora, tmp_path / "off.safetensors")
+    recipe = Recipe(job.model, (LoraEntry(off, 0.3, enabled=False), LoraEntry(job.lora)), job.out)
+    save_recipe(recipe, path := tmp_path / "r.toml")
+    assert run_cli("run", path, "--save-recipe", path, "--force") == 0
+    assert open_recipe(path).recipe == recipe
+    assert run_cli("run", path, "-o", off, "--force") == 1
