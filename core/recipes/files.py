@@ -17,7 +17,7 @@ from ..plan.mapping import MAX_PROGRAM_BYTES, read_program
 from ..plan.recipe import AoaSource, Recipe
 from ..plan.tool_documents import Job, input_paths, job_document
 from ..storage import open_checkpoint
-from ..user_files import read_toml, replace_file
+from ..user_files import home_folder, read_toml, replace_file
 
 SUFFIX = ".toml"
 _MAX_BYTES = MAX_PROGRAM_BYTES + (1 << 20)
@@ -80,6 +80,14 @@ def located(text: str, folder: Path) -> Path:
 def _relative(path: Path, folder: Path) -> str:
     # Past a link, ".." leads out of the real folder and not the one that was named.
     path = path.resolve() if ".." in path.parts else path.absolute()
+    home = home_folder()
+    is_at_home = folder.resolve().is_relative_to(home.resolve())
+    # A folder in the home folder may be a link to another disk.
+    is_at_home = is_at_home or (
+        path.is_relative_to(folder.absolute()) and folder.absolute().is_relative_to(home)
+    )
+    if path.is_relative_to(home) and not is_at_home:
+        return Path("~", path.relative_to(home)).as_posix()  # any other way there names the user
     if path.is_relative_to(folder.absolute()):
         text = path.relative_to(folder.absolute()).as_posix()
     elif path.drive != folder.resolve().drive:

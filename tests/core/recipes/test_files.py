@@ -168,3 +168,14 @@ def test_run_keeps_and_guards_a_lora_that_is_off(job, tmp_path):
     assert run_cli("run", path, "--save-recipe", path, "--force") == 0
     assert open_recipe(path).recipe == recipe
     assert run_cli("run", path, "-o", off, "--force") == 1
+
+
+def test_a_recipe_outside_the_home_folder_does_not_name_the_user(tmp_path, monkeypatch):
+    home = tmp_path / "alice"
+    for variable in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(variable, str(home))
+    recipe = Recipe(home / "models" / "flux.sft", output=home / "out.sft")
+    for folder, model in ((tmp_path, "~/models"), (tmp_path / "usb", "~/models"), (home, "models")):
+        save_recipe(recipe, path := folder / "r.toml")
+        assert f'"{model}/flux.sft"' in path.read_text() and "alice" not in path.read_text()
+        assert open_recipe(path).recipe == recipe
