@@ -70,3 +70,14 @@ def test_kinds_with_no_pair_are_refused(files):
     slots = {f"fc.hada_w{n}_{side}": torch.randn(4, 4) for n in (1, 2) for side in "ab"}
     with pytest.raises(RefusalError, match=r"fc is LoHa.*lora merge"):
         resize(Resize(lora=files.save("a", slots), rank=2, output=files.out))
+
+
+@pytest.mark.parametrize("base", ["/home/alice/llama", r"C:\Users\alice\llama", "meta/llama-3.1"])
+def test_one_file_takes_no_local_path_from_the_config(files, base):
+    tuned = peft_lora(build("llama"), r=8)
+    tuned.peft_config["default"].base_model_name_or_path = base
+    tuned.save_pretrained(files.home / "big", save_embedding_layers=False)
+    resize(Resize(lora=files.home / "big", rank=2, output=files.out))
+    content = files.out.read_bytes()
+    assert b"alice" not in content
+    assert (base.encode() in content) == ("alice" not in base)
