@@ -62,7 +62,7 @@ def convert_lora(
         if dialect == "peft":
             problem = "it bundles prompt embeddings, which diffusers does not load"
             raise RefusalError(problem, file=job.lora, remedy="`tensorweld lora merge` drops them.")
-        steps.append(Step("bundle_emb", (), None, 1, 1, lambda *_: Made(bundled)))
+        steps.append(Step("bundle_emb", (), None, 1, 1, lambda *_: Made(bundled), is_layer=False))
     metadata = adapter.checkpoint.metadata
     return write_lora(lora_file(job, dialect, placed, exporter, steps, metadata), dry_run, running)
 

@@ -52,6 +52,7 @@ class Step(NamedTuple):
     values: int
     work: int
     make: Callable[[Lane, Spill], Made]
+    is_layer: bool = True
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -91,7 +92,7 @@ def write_lora(lora: LoraFile, dry_run: bool, running: Running) -> ToolReport:
         raise RefusalError(f"a LoRA cannot have the dtype {job.dtype!r}", remedy=remedy)
     asked = FLOAT_TYPES.get(job.dtype)
     size = (asked or lora.usual_type).nbytes(sum(step.values for step in lora.steps))
-    steps = (step for step in lora.steps if step.values)
+    steps = (step for step in lora.steps if step.values and step.is_layer)
     report = ToolReport(
         output=job.output.absolute() if job.output else None,
         dialect=lora.dialect,
@@ -186,7 +187,7 @@ def _measured(
     layers = tuple(
         LayerResult(step.name, step.keys, each.rank, *_share_and_error([each]))
         for step, each in pairs
-        if each.tensors
+        if each.tensors and step.is_layer
     )
     missed = [step.name for step, each in pairs if each.lost and not each.tensors]
     share, error = _share_and_error(made)

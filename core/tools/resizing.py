@@ -46,7 +46,7 @@ def resize(job: Resize, *, dry_run: bool = False, **running: Unpack[Running]) ->
     steps = [_step(layer, pair, goal) for layer, pair in pairs]
     if rest := _other_tensors(adapter, pairs):
         values = sum(prod(each.shape) for each in rest.values())
-        steps.append(Step("other tensors", (), None, values, values, lambda *_: Made(rest)))
+        steps.append(Step("rest", (), None, values, values, lambda *_: Made(rest), is_layer=False))
     if is_folder(job) and "" not in configs:
         remedy = "End the output's name in .safetensors."
         raise RefusalError("only a peft adapter is a folder", file=job.output, remedy=remedy)

@@ -81,3 +81,11 @@ def test_one_file_takes_no_local_path_from_the_config(files, base):
     content = files.out.read_bytes()
     assert b"alice" not in content
     assert (base.encode() in content) == ("alice" not in base)
+
+
+@pytest.mark.parametrize("dry_run", [False, True])
+def test_tensors_that_are_carried_along_count_as_no_layer(files, dry_run):
+    lora = files.save("a", factors("a", 30, 20, 4)[0] | {"a.dora_scale": torch.ones(30, 1)})
+    report = resize(Resize(lora=lora, rank=2, output=files.out), dry_run=dry_run)
+    assert [layer.name for layer in report.layers] == ["a"]
+    assert dry_run or "a.dora_scale" in load_file(files.out)
