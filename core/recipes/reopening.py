@@ -187,6 +187,11 @@ class _Finder:
 
     def _in_library(self, name: str) -> Iterator[Path]:
         yield from self._by_name[name.casefold()]
+        # The library lists a pipeline and not its parts, and a lone file and not its folder.
+        for path in chain.from_iterable(list(self._by_name.values())):
+            if path.parent.name == name:
+                yield path.parent
+            yield path / name
 
     @cached_property
     def _by_name(self) -> dict[str, list[Path]]:

@@ -225,3 +225,14 @@ def test_two_inputs_of_one_name_stay_two(job, tmp_path, is_one_near):
         opened = opened.with_input(problem, lora)
 
     assert ([each.path for each in opened.recipe.loras], opened.problems) == (loras, ())
+
+
+def test_search_finds_folders_that_the_library_does_not_list(job, tmp_path):
+    shelf = tmp_path / "shelf"
+    model, lora = shelf / "pipeline" / "transformer", shelf / "styles" / "ink"
+    convert(job.model, model, layout="diffusers")
+    (model.parent / "model_index.json").write_text('{"transformer": ["diffusers", "Flux"]}')
+    lora.mkdir(parents=True)
+    job.lora.rename(lora / "pytorch_lora_weights.safetensors")
+    fuse(model, [lora], job.out)
+    assert contents(run(job.out, search=[shelf]).output) == contents(job.out)
