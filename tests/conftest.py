@@ -79,12 +79,14 @@ def device(request, monkeypatch):
     """Each way of computing. "cpu-as-gpu" runs the GPU's lane on torch's CPU tensors."""
     import torch
 
-    from tensorweld.core.engine import devices
+    from tensorweld.core.engine import devices, in_memory
     from tensorweld.core.engine.gpu import lane, torch_maths
+    from tests.support.cards import cpu_as_card
 
     if request.param == "cpu-as-gpu":
         stand_in = partial(lane.GpuLane, torch.device("cpu"), torch_maths)
         monkeypatch.setattr(devices, "CpuLane", stand_in)
+        monkeypatch.setattr(in_memory, "choose_device", cpu_as_card)
     elif request.param == "cuda-without-triton":
         monkeypatch.setattr(lane, "best_maths", lambda _: torch_maths)
     return request.param.split("-")[0]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import Any, Generic, TypeVar
@@ -19,7 +19,7 @@ from ..adapters.update import Factors, Operation, Update
 from ..dtypes import DType
 from ..geometry import Box, Mosaic, Piece, Shape, box_shape, flat_span, invert
 from ..plan.patches import Patch
-from ..storage import Stored
+from ..storage import FileTensor, Stored
 from .arrays import Array
 from .gather import Sources, gather
 from .lane import Lane
@@ -75,7 +75,7 @@ class Applied:
         if lane.xp is np or not _is_plain(operation):
             return self.update(lane)
         shape = self.patch.frame.shape
-        return self._stored.get(lane, lambda: operation.prepare(_AsStored(lane), shape))
+        return self._stored.get(lane, lambda: operation.prepare(_AsStored(lane, {}), shape))
 
     def sources(self, lane: Lane) -> Sources:
         def fetch(_: Piece, box: Box) -> Array:
@@ -249,14 +249,28 @@ def _is_plain(operation: Operation) -> bool:
     return isinstance(operation, LowRank) and not operation.mid
 
 
-def whole_factors(lane: Lane, patches: Sequence[Patch], shape: Shape) -> list[Factors]:
-    """For a GPU's `Lane.stack`, if each patch is a plain LoRA on all of a tensor. Or none."""
+def are_whole_loras(patches: Sequence[Patch], shape: Shape) -> bool:
+    """Whether each is a plain LoRA on all of a tensor."""
+    return all(
+        _is_plain(patch.operation) and patch.frame.shape == shape and patch.frame.is_run
+        for patch in patches
+    )
+
+
+def factors_in_files(patches: Iterable[Patch]) -> Iterator[FileTensor]:
+    """What `whole_factors` would read whole, and hand on in its stored type."""
     for patch in patches:
-        if not (_is_plain(patch.operation) and patch.frame.shape == shape and patch.frame.is_run):
-            return []
-    context, parts = _AsStored(lane), []
+        lora: Any = patch.operation
+        for stored in (lora.up.stored, lora.down.stored) if lora.up_rows is None else ():
+            if isinstance(stored, FileTensor) and stored.dtype in _MULTIPLIED_AS_STORED:
+                yield stored
+
+
+def whole_factors(lane: Lane, patches: Sequence[Patch], fetched: dict[Any, Array]) -> list[Factors]:
+    """For a GPU's `Lane.stack`. Factors that are already `fetched` are taken out of there."""
+    context, parts = _AsStored(lane, fetched), []
     for patch in patches:
-        own: Any = patch.operation.prepare(context, shape)
+        own: Any = patch.operation.prepare(context, patch.frame.shape)
         parts.append(Factors(own.up, own.down, own.scale * patch.strength))
     return parts
 
@@ -264,13 +278,14 @@ def whole_factors(lane: Lane, patches: Sequence[Patch], shape: Shape) -> list[Fa
 class _AsStored(_Context):
     """For operations that only load their factors."""
 
-    def __init__(self, lane: Lane) -> None:
-        self._lane, self.xp = lane, lane.xp
+    def __init__(self, lane: Lane, fetched: dict[Any, Array]) -> None:
+        self._lane, self.xp, self._fetched = lane, lane.xp, fetched
 
     def load(self, key: str, tensor: Stored, rows: slice | None = None) -> Array:
         lane: Any = self._lane
         if tensor.dtype in _MULTIPLIED_AS_STORED:
-            values = lane.as_stored(tensor, rows)
+            values = self._fetched.pop(tensor, None) if rows is None else None
+            values = lane.as_stored(tensor, rows) if values is None else values
             if lane.is_finite(values):
                 return values
         return super().load(key, tensor, rows)  # which refuses what is not finite

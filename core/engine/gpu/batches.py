@@ -28,8 +28,9 @@ from ..noise import first_counter
 from ..rounding import Tally, check_update
 from ..segments import segments
 from ..tiles import Tiler
-from ..updates import whole_factors
+from ..updates import are_whole_loras, factors_in_files, whole_factors
 from ..workers import Task
+from .fetching import fetch_together
 from .lane import Cell, GpuLane
 
 _BATCH = 256
@@ -58,8 +59,8 @@ def batches(
             (copied[whole.source.dtype] if is_copy else computed).append(whole)
     # Several lanes mean that tensors cross the bus, where each should go as soon as it can.
     most = _BATCH if lanes == 1 else 1
-    if lanes == 1:
-        computed.sort(key=lambda whole: whole.mosaic.shape)
+    if lanes == 1:  # the largest first, so that the card has work while Python starts the rest
+        computed.sort(key=lambda whole: (-whole.mosaic.size, whole.mosaic.shape))
     for batch in _cut(computed, most, tiler.sizes.cell // 2):
         yield _task(partial(_compute, tiler), batch)
     for alike in copied.values():
@@ -151,16 +152,19 @@ def _products(
     lane: GpuLane, batch: list[_Whole], cell_size: int
 ) -> Iterator[tuple[_Whole, Product | None]]:
     """Each tensor with its update, if that is one cell of one segment, as most are."""
-    for start in range(0, len(batch), _STACKED_TOGETHER):
-        loaded = []
-        for whole in batch[start : start + _STACKED_TOGETHER]:
-            mosaic = whole.mosaic
-            if mosaic.size <= cell_size and (
-                parts := whole_factors(lane, whole.patches, mosaic.shape)
-            ):
-                loaded.append((whole, parts))
-            else:
-                yield whole, None
+    plain = []
+    for whole in batch:
+        patches, mosaic = whole.patches, whole.mosaic
+        if patches and mosaic.size <= cell_size and are_whole_loras(patches, mosaic.shape):
+            plain.append(whole)
+        else:
+            yield whole, None
+    fetched = fetch_together(lane, factors_in_files(p for whole in plain for p in whole.patches))
+    for start in range(0, len(plain), _STACKED_TOGETHER):
+        loaded = [
+            (whole, whole_factors(lane, whole.patches, fetched))
+            for whole in plain[start : start + _STACKED_TOGETHER]
+        ]
         for _, alike in groupby(loaded, _make_up):
             wholes, factors = zip(*alike, strict=True)
             rows = range(wholes[0].mosaic.shape[0])

@@ -3,6 +3,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tensorweld.core import RefusalError, fuse, fuse_state_dict
+from tensorweld.core.engine.gpu import fetching
 from tests.support.flux import exact_update, flux_shapes, random_lora, random_weights
 from tests.support.measures import assert_accurate, assert_same_tensors, kept_and_noise
 
@@ -41,6 +42,26 @@ def test_matrices_of_one_shape_keep_their_own_factors_and_scales(device):
     for n, (key, tensor) in enumerate(fused.items(), 1):
         update = exact_update(key, [(first, n / 8), (second, -0.5)])
         assert_accurate(tensor, base[key].cpu().double() + update)
+
+
+@pytest.mark.parametrize("most", [500, 1 << 22])
+def test_loras_in_files_give_what_they_give_in_memory(device, most, tmp_path, monkeypatch):
+    """A GPU reads neighbours as one. These have gaps, odd sizes and several types between them."""
+    monkeypatch.setattr(fetching, "STRETCH", most)
+    shapes = {f"blocks.{n}.weight": (23 + n % 3, 41) for n in range(40)}
+    base = random_weights(shapes, device=device)
+    first = random_lora(shapes, 3, 0.01)
+    first |= random_lora(shapes, 5, 0.01, 2, torch.bfloat16, where="s.1")
+    first |= random_lora(shapes, 16, 0.01, 3, torch.float32, where="s.2")
+    first |= random_lora(shapes, 4, 0.01, 4, torch.float8_e4m3fn, where="s.31")
+    first["diffusion_model.blocks.5.alpha"] = torch.tensor(1.5).half()
+    loras = [first, {key: tensor.flip(0) for key, tensor in random_lora(shapes, 3, 0.01).items()}]
+    paths = [tmp_path / f"{n}.safetensors" for n in range(2)]
+    for lora, path in zip(loras, paths, strict=True):
+        save_file(lora, path)
+    for order in ([0], [0, 1], [1, 0, 1]):
+        from_files = fuse_state_dict(base, [paths[n] for n in order])
+        assert_same_tensors(from_files, fuse_state_dict(base, [loras[n] for n in order]))
 
 
 def test_untouched_tensors_of_any_type_keep_their_bits(device):

@@ -13,10 +13,13 @@ from tensorweld.core.adapters.update import Factors
 from tensorweld.core.dtypes import DType
 from tensorweld.core.engine import devices, executor
 from tensorweld.core.engine.gpu import torch_maths
+from tensorweld.core.engine.gpu.fetching import fetch_together
 from tensorweld.core.engine.gpu.lane import Cell, GpuLane
 from tensorweld.core.engine.lane import Codes, Product
 from tensorweld.core.engine.ledger import Ledger
 from tensorweld.core.engine.tiles import TileSizes
+from tensorweld.core.storage import open_checkpoint
+from tensorweld.core.storage.reading import Reader
 from tests.support.flux import exact_update, random_lora, random_weights
 from tests.support.measures import assert_accurate
 
@@ -93,6 +96,18 @@ def test_cells_rounded_together_equal_those_rounded_alone():
         assert tally.kept == pytest.approx(1, abs=0.01)
         assert lane.round(*cell) == tally
         assert torch.equal(cell.out.array, together)
+
+
+def test_neighbours_in_a_file_cross_as_one_and_gaps_stay_behind(tmp_path, monkeypatch):
+    values = {f"{n:02}": torch.randn(n + 1, 3) for n in range(30)}
+    save_file(values, tmp_path / "l.safetensors")
+    stored = open_checkpoint(tmp_path / "l.safetensors").tensors
+    wanted, reads, read = sorted(values.keys() - {"10", "20"}, reverse=True), [], Reader.read
+    monkeypatch.setattr(Reader, "read", lambda *given: reads.append(given[3]) or read(*given))
+    with closing(GpuLane(torch.device("cpu"), torch_maths, Ledger())) as lane:
+        fetched = fetch_together(lane, [stored[key] for key in wanted])
+    assert all(torch.equal(fetched[stored[key]], values[key]) for key in wanted)
+    assert (len(reads), sum(reads)) == (3, sum(values[key].nbytes for key in wanted))
 
 
 def test_a_full_device_shrinks_the_ring(run, pretend_gpu, monkeypatch):

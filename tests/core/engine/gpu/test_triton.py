@@ -12,9 +12,10 @@ pytestmark = pytest.mark.skipif(not find_spec("triton"), reason="Triton is not i
 
 
 def check(argument, **environment):
-    command = [sys.executable, Path(__file__).with_name("triton_checks.py"), argument]
+    command = [sys.executable, "-m", "tests.core.engine.gpu.triton_checks", argument]
+    root = Path(__file__).parents[4]
     done = subprocess.run(
-        command, env=os.environ | environment, capture_output=True, text=True, check=False
+        command, cwd=root, env=os.environ | environment, capture_output=True, text=True, check=False
     )
     assert done.returncode == 0, done.stderr[-3000:]
 

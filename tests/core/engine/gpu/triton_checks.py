@@ -3,12 +3,15 @@ chooses between compiling and interpreting when it is imported."""
 
 import itertools
 import sys
+from unittest import mock
 
 import numpy as np
 import torch
 
+from tensorweld.core import fuse_state_dict
 from tensorweld.core.adapters.update import Factors
 from tensorweld.core.dtypes import GRIDS, DType
+from tensorweld.core.engine import in_memory
 from tensorweld.core.engine.arrays import as_codes, tensor_codes, torch_code_type
 from tensorweld.core.engine.cpu.lane import CpuLane
 from tensorweld.core.engine.gpu import triton_kernels, triton_maths
@@ -17,6 +20,9 @@ from tensorweld.core.engine.lane import Codes, Product
 from tensorweld.core.engine.ledger import Ledger
 from tensorweld.core.engine.noise import GROUP
 from tensorweld.core.engine.rounding import RUN, Pass
+from tests.support.cards import cpu_as_card
+from tests.support.flux import exact_update, random_lora, random_weights
+from tests.support.measures import assert_accurate, kept_and_noise
 
 TYPES = [DType.F32, *GRIDS]
 PAIRS = [(source, target) for target in TYPES for source in dict.fromkeys([target, DType.BF16])]
@@ -30,6 +36,12 @@ STACKS = [
     [(_BRAIN, 8, 0.8, 1), (_BRAIN, 40, 0.3, 1)],
     [(_HALF, 64, 0.8, 1), (_BRAIN, 64, 0.3, 1)],
 ]
+# The kernel's up, scales, down and down_low.
+FACTOR_TYPES = {
+    "one": ["*bf16", "constexpr", "*bf16", "constexpr"],
+    "several": ["*fp16", "*fp32", "*fp16", "constexpr"],
+    "wide": ["*fp32", "*fp32", "*bf16", "*bf16"],
+}
 TALL_STACK = [(_HALF, 100, 0.8, 1), (_HALF, 100, 0.3, 1)]
 
 
@@ -146,6 +158,24 @@ def compare_tallies_with_float64(device, stack, dtype, columns=656):
         assert abs(wrong - error.square().sum()) <= 1e-3 * wrong, case
 
 
+def fuse_in_batches():
+    """The library's whole way to the kernel: stacked factors, passes started together, and the
+    further passes of those that need calibrating."""
+    shapes = {f"blocks.{n}.weight": (70, 128 if n % 2 else 150) for n in range(6)}
+    base = random_weights(shapes)
+    faint = random_lora(shapes, 8, 3e-5, dtype=torch.float32)
+    stack = [(faint, 0.8), (random_lora(shapes, 5, 0.01, 2, where="s.3"), -0.5)]
+    with (
+        mock.patch.object(in_memory, "choose_device", cpu_as_card),
+        mock.patch("tensorweld.core.engine.gpu.lane.best_maths", return_value=triton_maths),
+    ):
+        nearest, auto = (fuse_state_dict(base, stack, rounding=how) for how in ("nearest", "auto"))
+    for key, weight in base.items():
+        update = exact_update(key, stack)
+        assert_accurate(nearest[key], weight.double() + update)
+        assert abs(kept_and_noise(auto[key], weight, update)[0] - 1) < 0.01, key
+
+
 def mend_interpreter():
     """It multiplies the bits of bf16 values, truncates where it should round to them, and reads a
     loop's bounds in a way that numpy no longer allows."""
@@ -173,17 +203,15 @@ def mend_interpreter():
     interpreter._patch_lang_tensor = mended_patch
 
 
-def compile_for(architecture, dtype, dithered, rank, is_split, is_even):
-    """With several fp16 LoRAs, or with float32 ones if `is_split`."""
+def compile_for(architecture, dtype, dithered, rank, loras, is_even):
     from triton import compile as compile_kernel
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 
     kernel, grid = triton_kernels.multiply_add_and_round, triton_maths.grid_constants(dtype)
-    *block, warps = triton_maths.block_for(rank, is_split)
+    factors = FACTOR_TYPES[loras]
+    *block, warps = triton_maths.block_for(rank, factors[3] != "constexpr")
     codes = "*i16" if dtype.bits == 16 else "*u8"
-    factors = ["*fp32", "*fp32", "*bf16", "*bf16"]
-    factors = factors if is_split else ["*fp16", "*fp32", "*fp16", "constexpr"]
     types = [codes, *factors, codes, "*fp32", "i32", "i32", "i32", "fp32", "i32", *["fp32"] * 3]
     constants = [
         grid,
@@ -195,14 +223,17 @@ def compile_for(architecture, dtype, dithered, rank, is_split, is_even):
     multiples = [index for index, each in enumerate(types) if each[0] == "*"] + [8, 9]
     aligned = {(index,): [["tt.divisibility", 16]] for index in multiples}
     values = dict(zip(kernel.arg_names[len(types) :], constants, strict=True))
-    source = ASTSource(
-        kernel, signature, values | ({} if is_split else {"down_low": None}), aligned
-    )
+    absent = {name: None for name, each in signature.items() if each == "constexpr"}
+    source = ASTSource(kernel, signature, absent | values, aligned)
     return compile_kernel(source, GPUTarget("cuda", architecture, 32), {"num_warps": warps})
 
 
 def check_compiled(architecture):
-    cases = [(DType.F8_E4M3, 2, 32, False), (DType.BF16, 0, 128, False), (DType.F16, 1, 128, True)]
+    cases = [
+        (DType.F8_E4M3, 2, 32, "one"),
+        (DType.BF16, 0, 128, "several"),
+        (DType.F16, 1, 128, "wide"),
+    ]
     for case, is_even in itertools.product(cases, (False, True)):
         compiled = compile_for(architecture, *case, is_even)
         ptx = compiled.asm["ptx"]
@@ -217,6 +248,7 @@ if __name__ == "__main__":
         mend_interpreter()
         compare_with_cpu("cpu")
         compare_even_rows_with_cpu("cpu")
+        fuse_in_batches()
         for each in (*STACKS, TALL_STACK):
             compare_product_with_float64("cpu", each)
         for each in GRIDS:
