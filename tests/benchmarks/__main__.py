@@ -4,7 +4,18 @@ import os
 import subprocess
 import sys
 
-NAMES = ("wide", "fuse", "quantised", "adapters", "aoa", "tools", "live", "window", "workbench")
+NAMES = (
+    "wide",
+    "fuse",
+    "quantised",
+    "adapters",
+    "aoa",
+    "tools",
+    "live",
+    "window",
+    "workbench",
+    "gpu_costs",
+)
 
 os.environ.setdefault("QT_QPA_PLATFORM", "offscreen")
 commands = {name: [sys.executable, "-m", f"tests.benchmarks.bench_{name}"] for name in NAMES}

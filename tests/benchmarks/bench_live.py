@@ -8,7 +8,7 @@ from collections import defaultdict
 from functools import partial
 
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, LlamaConfig
 
@@ -73,6 +73,10 @@ def flux_model(device):
     return FluxTransformer2DModel(num_layers=1, num_single_layers=1).bfloat16()
 
 
+def load_and_merge(model, lora):
+    PeftModel.from_pretrained(model, lora).merge_and_unload()
+
+
 def bench_module(build, device, folder):
     with torch.device(device):
         model = build(device)
@@ -89,6 +93,8 @@ def bench_module(build, device, folder):
         tuned = get_peft_model(model, config)
         tuned.save_pretrained(folder / "lora")
         timed("peft's merge", tuned.merge_and_unload)
+        vars(model).pop("peft_config", None)
+        timed("peft's load and merge", load_and_merge, model, folder / "lora")
         vars(model).pop("peft_config", None)
         with timed("ours", fuse_module, model, [folder / "lora"]) as handle:
             timed("then, for the originals to reach the host", handle.wait)
