@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 from ...core.errors import CancelledError, RefusalError
+from ..signals import on_stop
 from .commands import COMMANDS, cli
 from .terminal import say
 
@@ -21,7 +22,7 @@ def main(arguments: list[str] | None = None) -> None:
         arguments = ["open", *arguments]
     if arguments[0] != "open":
         # Leave as Ctrl-C does, so that the half-written output is removed.
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        on_stop(signal.default_int_handler)
         if is_own_process:
             # Imports and plans make many objects and little garbage, and exit frees them all.
             gc.set_threshold(1_000_000)

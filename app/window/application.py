@@ -10,6 +10,7 @@ from pathlib import Path
 from PySide6.QtCore import QTimer
 from PySide6.QtWidgets import QApplication
 
+from ..signals import on_stop
 from .main_window import MainWindow
 from .theme import apply_theme, logo
 
@@ -32,8 +33,12 @@ def run_application(files: Sequence[Path], shown: Callable[[MainWindow], object]
     window.show()
     window.session.open(files)
     QTimer.singleShot(0, window, lambda: shown(window))
-    for stop in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(stop, lambda *_: application.exit(130))
+
+    def stop(*_: object) -> None:
+        application.exit(130)
+
+    signal.signal(signal.SIGINT, stop)
+    on_stop(stop)
     # Python handles signals only while Python code runs.
     heartbeat = QTimer(application, interval=200)
     heartbeat.timeout.connect(lambda: None)

@@ -102,7 +102,8 @@ def test_a_second_job_on_one_output_is_refused(job):
 
 # The command line, stopped by a signal once its data is written.
 _INTERRUPTED = """
-import os, sys, time
+import os, signal, sys, time
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup
 from tensorweld.app.cli import main
 from tensorweld.core.storage.writing import FileWriter
 def stop(*_):
@@ -114,7 +115,7 @@ main(sys.argv[2:])
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="sends POSIX signals")
-@pytest.mark.parametrize("stop", ["SIGINT", "SIGTERM", "SIGKILL"])
+@pytest.mark.parametrize("stop", ["SIGINT", "SIGTERM", "SIGHUP", "SIGKILL"])
 def test_a_signal_leaves_the_earlier_output_and_the_next_job_cleans_up(job, stop):
     job.out.write_bytes(b"earlier")
     arguments = [int(signal.Signals[stop]), "convert", job.model, "-o", job.out, "--force"]
@@ -126,6 +127,14 @@ def test_a_signal_leaves_the_earlier_output_and_the_next_job_cleans_up(job, stop
     assert len(names(job.out.parent)) == (4 if stop == "SIGKILL" else 3)
     fuse(job.model, [], job.out.with_name("next.safetensors"))
     assert not [name for name in names(job.out.parent) if name.startswith(".")]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="sends POSIX signals")
+def test_a_job_under_nohup_outlives_its_terminal(job):
+    script = _INTERRUPTED.replace("SIG_DFL", "SIG_IGN").replace("time.sleep(30)", "")
+    arguments = [int(signal.SIGHUP), "convert", job.model, "-o", job.out]
+    subprocess.run([sys.executable, "-c", script, *map(str, arguments)], check=True)
+    assert job.out.exists()
 
 
 @pytest.mark.parametrize("seed", range(5))
