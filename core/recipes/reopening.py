@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from itertools import chain, count
@@ -13,11 +14,12 @@ from pathlib import Path
 from typing import Generic, Literal, TypeVar
 
 from ..errors import RefusalError, naming_file
-from ..plan.embedded import embedded_document, is_bare_name
+from ..plan.embedded import RECIPE, embedded_document, is_bare_name
 from ..plan.planner import check_options
 from ..plan.recipe import Recipe
 from ..plan.tool_documents import Job, input_paths, only_enabled, to_job, with_inputs
 from ..storage import Checkpoint, open_checkpoint
+from ..storage.folders import PIPELINE
 from . import files
 
 _Job = TypeVar("_Job", bound=Job)
@@ -133,7 +135,19 @@ def _whole_output(checkpoint: Checkpoint, path: Path) -> Path:
     """The file or folder that the job wrote, of which `path` may be a part."""
     whole = Path(os.path.abspath(checkpoint.path or path))  # noqa: PTH100 (links are not followed)
     is_part = whole.is_file() and (checkpoint.side_files or len(checkpoint.files) > 1)
-    return whole.parent if is_part else whole
+    whole = whole.parent if is_part else whole
+    return whole.parent if _came_with_pipeline(whole) else whole
+
+
+def _came_with_pipeline(part: Path) -> bool:
+    """A part that another job wrote into a pipeline has a recipe that the other parts lack."""
+    if part.is_dir() and (part.parent / PIPELINE).is_file():
+        with suppress(RefusalError):
+            sets = open_checkpoint(part.parent).sets
+            recipes = {each.folder: each.metadata.get(RECIPE) for each in sets}
+            if own := recipes.pop(part.name, None):
+                return not recipes or own in recipes.values()
+    return False
 
 
 def _problem(

@@ -13,6 +13,7 @@ from tensorweld.core.recipes import baked_in, files, open_recipe
 from tensorweld.core.storage import open_checkpoint
 from tests.support.flux import random_lora
 from tests.support.jobs import make_job, run_cli
+from tests.support.models import build, save_pipeline
 
 
 def contents(path):
@@ -236,3 +237,18 @@ def test_search_finds_folders_that_the_library_does_not_list(job, tmp_path):
     job.lora.rename(lora / "pytorch_lora_weights.safetensors")
     fuse(model, [lora], job.out)
     assert contents(run(job.out, search=[shelf]).output) == contents(job.out)
+
+
+@pytest.mark.parametrize("part", ["vae", "transformer/diffusion_pytorch_model.safetensors"])
+def test_a_part_of_a_pipeline_repeats_the_whole_beside_it(tmp_path, part):
+    base = save_pipeline(tmp_path / "base", transformer=build("flux1"), vae=build("vae"))
+    convert(base, tmp_path / "out", dtype="bf16")
+    assert run(tmp_path / "out" / part, search=[tmp_path]).output == tmp_path / "out-again"
+    assert run(tmp_path / "out" / part, tmp_path / "found-beside").tensors
+
+
+def test_a_part_written_into_a_pipeline_repeats_only_itself(tmp_path):
+    base = save_pipeline(tmp_path / "base", transformer=build("flux1"), vae=build("vae"))
+    (base / "vae").rename(base / "first")
+    convert(base / "first", base / "vae", dtype="bf16")
+    assert run(base / "vae").output == base / "vae-again"
