@@ -13,6 +13,8 @@ from ..storage.codecs.conventions import QUANTISATION_CONFIG
 from ..storage.codecs.scaled import LAYER_METADATA, module_of
 from ..storage.folders import NAMED_WEIGHTS
 from .casting import FLOAT_TYPES, Cast
+from .embedded import is_editable
+from .local_paths import shareable_text
 from .recipe import Recipe
 
 _STALE_HASHES = ("modelspec.hash_sha256", "sshs_model_hash", "sshs_legacy_hash")
@@ -22,7 +24,11 @@ def redescribed(
     weights: WeightSet, recipe: Recipe, cast: Cast, dtypes: Mapping[str, str]
 ) -> WeightSet:
     """`dtypes` are those of the outputs that do not take the recipe's."""
-    metadata = {key: text for key, text in weights.metadata.items() if key not in _STALE_HASHES}
+    metadata = {
+        key: shareable_text(text) if is_editable(key) else text
+        for key, text in weights.metadata.items()
+        if key not in _STALE_HASHES
+    }
     if LAYER_METADATA in metadata:
         described = json.loads(metadata[LAYER_METADATA])
         if not (layers := _layer_entries(weights.prefix, cast)):

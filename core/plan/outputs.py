@@ -16,6 +16,7 @@ from ..storage.gguf_files.llama_names import is_language_model
 from ..storage.json_files import json_bytes, read_json_object
 from ..storage.safetensors_format import SUFFIXES, make_header
 from .casting import FP8_SCALED, Cast
+from .local_paths import shareable_side_files
 from .physical import Layer, layer_of, markers, size_of
 from .plan import OutputFile
 from .recipe import Recipe
@@ -81,7 +82,7 @@ def lay_out(
         own_files, index = _library_files(recipe, folder, weights, own)
         files += own_files
         sides |= index
-    return files, sides
+    return files, shareable_side_files(sides)
 
 
 def _library_files(

@@ -19,6 +19,7 @@ from ..engine.workers import Monitor
 from ..errors import RefusalError, refusing_os_errors
 from ..plan.casting import FLOAT_TYPES
 from ..plan.embedded import RECIPE, record_of
+from ..plan.local_paths import shareable_side_files
 from ..plan.outputs import is_one_file
 from ..plan.planner import make_plan
 from ..plan.recipe import Recipe
@@ -167,7 +168,7 @@ def _write(
         output=job.output, force=job.force, resources=replace(job.resources, device="cpu")
     )
     plan = make_plan(recipe, plain_model(Checkpoint(None, tensors, sets, files)), [])
-    plan = replace(plan, side_files=sides, inputs=tuple(output.inputs))
+    plan = replace(plan, side_files=shareable_side_files(sides), inputs=tuple(output.inputs))
     return execute(plan, cancel=monitor.cancel).size
 
 

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import json
-import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..adapters.dialects import PEFT_PREFIX
 from ..adapters.peft_config import METADATA_ENTRY
+from ..plan.local_paths import shareable_settings
 from .targets import Target
 
 Settings = Mapping[str, Any]
-
-_HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 
 
 def rank_settings(modules: Mapping[str, tuple[int, float]]) -> dict[str, Any]:
@@ -33,12 +31,10 @@ def rank_settings(modules: Mapping[str, tuple[int, float]]) -> dict[str, Any]:
 
 
 def as_metadata(by_folder: Mapping[str, Settings]) -> dict[str, str]:
-    """A base model that is a folder on the trainer's machine is left out."""
     entries = {
         f"{folder}.{field}" if folder else field: value
         for folder, settings in by_folder.items()
-        for field, value in settings.items()
-        if field != "base_model_name_or_path" or _HUB_NAME.fullmatch(str(value))
+        for field, value in shareable_settings(settings).items()
     }
     return {METADATA_ENTRY: json.dumps(entries)}
 

@@ -1,0 +1,102 @@
+"""Keeping the folders of a trainer's machine, and so their user name, out of what we copy."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ..errors import RefusalError
+from ..storage.checkpoint import CONFIG
+from ..storage.folders import PIPELINE
+from ..storage.json_files import json_bytes, read_json_object
+
+_MODEL_FIELDS = ("_name_or_path", "name_or_path", "base_model_name_or_path")
+_MODULAR_PIPELINE, _SOURCE = f"modular_{PIPELINE}", "pretrained_model_name_or_path"
+_TOKENIZER_FIELD = re.compile(r"\w+_(file|spm)|(src_|tgt_)?vocab_path|cache_dir")
+_HUB_NAME = re.compile(r"(\w[\w.-]*(/\w[\w.-]*)?)?")
+_ROOT = r"(/[\w.-]+/|~[\\/]|[A-Za-z]:[\\/]+\w|\\\\+\w[\w.$-]*\\)"
+_ABSOLUTE = re.compile(rf"{_ROOT}[^\n]*")
+_QUOTED_ROOT = re.compile(f'"{_ROOT}')
+_HOME = re.compile(r".*[\\/](home|Users)[\\/]+[^\\/]+[\\/]*")
+
+
+def shareable_settings(settings: Mapping[str, Any], *, is_tokenizer: bool = False) -> Any:
+    """Without the fields that only say where a model or tokenizer lay. Hub names stay."""
+
+    def is_local(field: str, value: object) -> bool:
+        if not isinstance(value, str):
+            return False
+        if field in _MODEL_FIELDS:
+            return not _HUB_NAME.fullmatch(value)
+        names_file = is_tokenizer and _TOKENIZER_FIELD.fullmatch(field)
+        return bool(names_file and re.search(r"[\\/]", value))
+
+    return _rebuilt(settings, lambda pairs: {k: v for k, v in pairs if not is_local(k, v)})
+
+
+def shareable_side_files(files: Mapping[str, Path | bytes]) -> dict[str, Path | bytes]:
+    """A file with no local path keeps its bytes, and so does one that no loader could read."""
+    shareable = dict(files)
+    for name, content in files.items():
+        if name.endswith((CONFIG, PIPELINE)):
+            with suppress(RefusalError, RecursionError):
+                old = (
+                    read_json_object(content) if isinstance(content, Path) else json.loads(content)
+                )
+                new = shareable_settings(old, is_tokenizer=name.endswith(f"tokenizer_{CONFIG}"))
+                if name == _MODULAR_PIPELINE:
+                    new = _without_own_sources(new, {each.rpartition("/")[0] for each in files})
+                if new != old:
+                    shareable[name] = json_bytes(new)
+    return shareable
+
+
+def _without_own_sources(index: Mapping[str, Any], folders: Collection[str]) -> Any:
+    """diffusers needs a modular pipeline's source only for a part that is not in its folder."""
+
+    def table(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        part = dict(pairs)
+        is_here = bool(part.get("subfolder")) and str(part["subfolder"]) in folders
+        is_local = not _HUB_NAME.fullmatch(str(part.get(_SOURCE)))
+        return part | {_SOURCE: None} if is_here and is_local else part
+
+    return _rebuilt(index, table)
+
+
+def shareable_text(text: str) -> str:
+    """A metadata entry with each absolute path cut to its last name, inside JSON too."""
+    if text.startswith(("{", "[")) and _QUOTED_ROOT.search(text):
+        with suppress(ValueError, RecursionError):
+            old = json.loads(text)
+            if (new := _rebuilt(old, _with_short_keys, _last_name)) != old:
+                return json.dumps(new)
+    return _last_name(text)
+
+
+def _last_name(text: str) -> str:
+    if not _ABSOLUTE.fullmatch(text):
+        return text
+    return "~" if _HOME.fullmatch(text) else re.split(r"[\\/]", text.rstrip("\\/"))[-1]
+
+
+def _with_short_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Trainers count tags by folder, and two folders may have one name."""
+    table: dict[str, Any] = {}
+    for number, (key, value) in enumerate(pairs, 1):
+        name = _last_name(key)
+        table[f"{name} ({number})" if name in table else name] = value
+    return table
+
+
+def _rebuilt(
+    value: Any, table: Callable[[list[tuple[str, Any]]], Any], text: Callable[[str], str] = str
+) -> Any:
+    if isinstance(value, Mapping):
+        return table([(key, _rebuilt(each, table, text)) for key, each in value.items()])
+    if isinstance(value, list):
+        return [_rebuilt(each, table, text) for each in value]
+    return text(value) if isinstance(value, str) else value
