@@ -22,7 +22,7 @@ from ..plan.patches import role_strengths
 from ..plan.plan import Plan
 from ..plan.planner import LoraSource, make_plan
 from ..plan.recipe import LoraEntry, Recipe
-from ..storage import AssembledTensor, Checkpoint, MemoryTensor, Stored
+from ..storage import AssembledTensor, Checkpoint, FileTensor, InputFile, MemoryTensor, Stored
 from ..storage.tensors import quantised_within
 from .jobs import LiveOptions, StateDict, fill, fits, open_job, output_layouts
 from .memory import new_tensor, overlapping
@@ -95,6 +95,7 @@ class FusedModule:
         }
         saved = open_model(Path(checkpoint).absolute()) if checkpoint else None
         self._on_disk = _still_saved(live, overwritten, saved) if saved else {}
+        self._saved_in = set().union(*map(_files_of, self._on_disk.values()))
         self._untouched = dict(self._own)
         unsaved = {key: t for key, t in overwritten.items() if key not in self._on_disk}
         self._originals = Originals(unsaved, keep_on_device)
@@ -118,13 +119,18 @@ class FusedModule:
                 f"there are {len(self._entries)} LoRAs, but {len(strengths)} strengths"
             )
         self._follow_module()
+        # Undoing a change that fails halfway would need the same files.
+        _check_unchanged(self._saved_in.union(*(m.adapter.checkpoint.files for m in self._matches)))
         pairs = zip(self._entries, strengths, strict=True)
         entries = tuple(replace(entry, strength=float(strength)) for entry, strength in pairs)
         self._apply(self._plan(entries))
 
     def restore(self) -> None:
         """Put back the original weights, bit for bit. `set_strengths` fuses again."""
+        if not self._is_fused:
+            return
         self._follow_module()
+        _check_unchanged(self._saved_in)
         self._write(make_plan(Recipe(), self._original(), []), {})
         self._is_fused = False
 
@@ -139,12 +145,20 @@ class FusedModule:
         self.restore()
 
     def _apply(self, plan: Plan) -> None:
+        was_fused, self._is_fused = self._is_fused, True
         try:
             self._write(plan, self._options)
-        except BaseException:
-            self._write(self._plan(self._entries), {}) if self._is_fused else self.restore()
+        except BaseException as error:
+            self._fuse_as_before(error) if was_fused else self.restore()
             raise
-        self._is_fused, self._entries = True, plan.recipe.loras
+        self._entries = plan.recipe.loras
+
+    def _fuse_as_before(self, error: BaseException) -> None:
+        try:
+            self._write(self._plan(self._entries), {})
+        except RefusalError:
+            self.restore()
+            error.add_note("The last strengths failed too, so the module has its original weights.")
 
     def _plan(self, entries: tuple[LoraEntry, ...]) -> Plan:
         return make_plan(replace(self._recipe, loras=entries), self._original(), self._matches)
@@ -226,6 +240,18 @@ def _check_separate(module: torch.nn.Module, keys: Iterable[str]) -> None:
                 f"{other} and {key} belong to one layer that is used twice, so they cannot differ",
                 remedy="Give the module a copy of that layer under one of the names.",
             )
+
+
+def _files_of(tensor: Stored) -> set[InputFile]:
+    if isinstance(tensor, AssembledTensor):
+        return set().union(*map(_files_of, tensor.parts.values()))
+    return {tensor.file} if isinstance(tensor, FileTensor) else set()
+
+
+def _check_unchanged(files: Iterable[InputFile]) -> None:
+    for file in files:
+        if InputFile.at(file.path) != file:
+            raise file.changed()
 
 
 def _check_finite(adapter: Checkpoint) -> None:

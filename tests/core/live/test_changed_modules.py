@@ -6,6 +6,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 from tensorweld.core import RefusalError, fuse_module, stream_blocks
+from tests.support.measures import assert_same_tensors
 
 
 def layers():
@@ -15,6 +16,10 @@ def layers():
 def lora_on(name):
     up, down = torch.randn(8, 2), torch.randn(2, 8)
     return {f"{name}.lora_A.weight": down, f"{name}.lora_B.weight": up}, up @ down
+
+
+def snapshot(module):
+    return {key: value.clone() for key, value in module.state_dict().items()}
 
 
 def test_the_handle_follows_tensors_that_were_replaced():
@@ -77,3 +82,39 @@ def test_restoring_finds_its_checkpoint_from_another_working_folder(tmp_path, mo
 def test_streaming_needs_a_block_list():
     with pytest.raises(RefusalError, match="no block list"):
         stream_blocks(layers().state_dict(), [], device="cpu")
+
+
+@pytest.mark.parametrize("lost", ["a", "b", "model"])
+def test_a_file_that_has_gone_is_refused_before_any_weight_changes(tmp_path, device, lost):
+    module, started = layers().to(device), []
+    save_file(module.state_dict(), tmp_path / "model.sft")
+    for name in "ab":
+        save_file(lora_on(name)[0], tmp_path / f"{name}.sft")
+    loras = [tmp_path / "a.sft", tmp_path / "b.sft"]
+    handle = fuse_module(module, loras, checkpoint=tmp_path / "model.sft", progress=started.append)
+    fused = snapshot(module)
+    started.clear()
+    (tmp_path / f"{lost}.sft").unlink()
+    with pytest.raises(RefusalError, match=rf"{lost}\.sft"):
+        handle.set_strengths([2, 2])
+    assert not started
+    assert_same_tensors(module.state_dict(), fused)
+
+
+def test_a_lora_that_can_no_longer_be_fused_leaves_the_original_weights(device):
+    module, loras = layers().to(device), [lora_on("a")[0], lora_on("b")[0]]
+    original, handle = snapshot(module), fuse_module(module, loras)
+    loras[1]["b.lora_A.weight"][0, 0] = torch.nan
+    with pytest.raises(RefusalError, match="NaN") as refusal:
+        handle.set_strengths([2, 2])
+    assert_same_tensors(module.state_dict(), original)
+    assert "original weights" in refusal.value.__notes__[0]
+
+
+def test_restoring_again_leaves_later_changes_alone():
+    module = layers()
+    with fuse_module(module, [lora_on("a")[0]]) as handle:
+        handle.restore()
+        fuse_module(module, [lora_on("a")[0]])
+        later = snapshot(module)
+    assert_same_tensors(module.state_dict(), later)
