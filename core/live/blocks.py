@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, nullcontext
 from dataclasses import dataclass, replace
 from os import PathLike
+from pathlib import Path
 from typing import Any, Unpack
 
 import torch
@@ -59,7 +60,7 @@ def stream_blocks(
     if isinstance(model, Mapping):
         opened = Model.of(Checkpoint.from_state_dict(model))
     else:
-        opened = open_model(model)
+        opened = open_model(Path(model).absolute())
     plan = plan_recipe(recipe, opened, stack)
     if sensitive_dtype is not None:
         plan = _with_sensitive_type(plan, dtype_label(sensitive_dtype))

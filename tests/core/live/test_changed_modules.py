@@ -118,3 +118,21 @@ def test_restoring_again_leaves_later_changes_alone():
         fuse_module(module, [lora_on("a")[0]])
         later = snapshot(module)
     assert_same_tensors(module.state_dict(), later)
+
+
+def test_loras_and_streamed_models_are_found_from_another_working_folder(tmp_path, monkeypatch):
+    module, (lora, update) = (
+        nn.ModuleDict({"blocks": nn.ModuleList([layers()])}),
+        lora_on("blocks.0.a"),
+    )
+    weight = module.blocks[0].a.weight.detach()
+    expected = weight + 2 * update
+    monkeypatch.chdir(tmp_path)
+    save_file(module.state_dict(), "m.sft")
+    save_file(lora, "l.sft")
+    stream = stream_blocks("m.sft", "blocks", [("l.sft", 2)], "cpu")
+    handle = fuse_module(module, ["l.sft"])
+    monkeypatch.chdir(tmp_path.parent)
+    handle.set_strengths([2])
+    torch.testing.assert_close(weight, expected)
+    torch.testing.assert_close(dict(stream)[0]["a.weight"], expected)
