@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from os import PathLike
@@ -20,7 +20,7 @@ from ..families import Model, open_model
 from ..plan.match import match_adapter
 from ..plan.patches import role_strengths
 from ..plan.plan import Plan
-from ..plan.planner import LoraSource, make_plan
+from ..plan.planner import LoraSource, Strength, make_plan
 from ..plan.recipe import LoraEntry, Recipe
 from ..storage import AssembledTensor, Checkpoint, FileTensor, InputFile, MemoryTensor, Stored
 from ..storage.tensors import quantised_within
@@ -80,7 +80,7 @@ class FusedModule:
 
         # Everything that some strength could change, so that a strength of 0 can be raised later.
         uses_all = all(all(role_strengths(entry).values()) for entry in self._entries)
-        at_one = tuple(replace(e, strength=1, component_strengths={}) for e in self._entries)
+        at_one = tuple(_with_strength(entry, 1) for entry in self._entries)
         recipe = replace(self._recipe, loras=self._entries if uses_all else at_one)
         widest = make_plan(recipe, live, self._matches)
         self._keys = _rewritten(widest, self._own)
@@ -109,10 +109,13 @@ class FusedModule:
         return self._plan(self._entries)
 
     @property
-    def strengths(self) -> tuple[float, ...]:
-        return tuple(entry.strength for entry in self._entries)
+    def strengths(self) -> tuple[Strength, ...]:
+        return tuple(
+            {"*": e.strength, **e.component_strengths} if e.component_strengths else e.strength
+            for e in self._entries
+        )
 
-    def set_strengths(self, strengths: Sequence[float]) -> None:
+    def set_strengths(self, strengths: Sequence[Strength]) -> None:
         """Fuse again from the original weights, so that nothing drifts."""
         if len(strengths) != len(self._entries):
             raise RefusalError(
@@ -121,9 +124,7 @@ class FusedModule:
         self._follow_module()
         # Undoing a change that fails halfway would need the same files.
         _check_unchanged(self._saved_in.union(*(m.adapter.checkpoint.files for m in self._matches)))
-        pairs = zip(self._entries, strengths, strict=True)
-        entries = tuple(replace(entry, strength=float(strength)) for entry, strength in pairs)
-        self._apply(self._plan(entries))
+        self._apply(self._plan(tuple(map(_with_strength, self._entries, strengths))))
 
     def restore(self) -> None:
         """Put back the original weights, bit for bit. `set_strengths` fuses again."""
@@ -220,6 +221,11 @@ class FusedModule:
         if tensor is not None and not is_buffer and not isinstance(tensor, torch.nn.Parameter):
             tensor = torch.nn.Parameter(tensor, requires_grad=False)
         setattr(owner, name, tensor)
+
+
+def _with_strength(entry: LoraEntry, strength: Strength) -> LoraEntry:
+    given = dict(strength) if isinstance(strength, Mapping) else {"*": strength}
+    return replace(entry, strength=float(given.pop("*", 1)), component_strengths=given)
 
 
 def _rewritten(plan: Plan, own: StateDict) -> set[str]:

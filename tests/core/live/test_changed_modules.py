@@ -6,6 +6,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 from tensorweld.core import RefusalError, fuse_module, stream_blocks
+from tensorweld.core.adapters import COMPONENT_TITLES
 from tests.support.measures import assert_same_tensors
 
 
@@ -136,3 +137,14 @@ def test_loras_and_streamed_models_are_found_from_another_working_folder(tmp_pat
     handle.set_strengths([2])
     torch.testing.assert_close(weight, expected)
     torch.testing.assert_close(dict(stream)[0]["a.weight"], expected)
+
+
+def test_a_new_strength_replaces_those_by_component():
+    module, (lora, update) = layers(), lora_on("a")
+    before = module.a.weight.detach().clone()
+    everywhere = dict.fromkeys(COMPONENT_TITLES, 0.5)
+    handle = fuse_module(module, [(lora, everywhere)])
+    for strength, size in ((2, 2), ({"*": 3} | everywhere, 0.5), (0, 0)):
+        handle.set_strengths([strength])
+        torch.testing.assert_close(module.a.weight.detach(), before + size * update)
+        assert handle.strengths == (strength,)
