@@ -100,6 +100,10 @@ def address_of(name: str) -> Address:
     return Address(known, module, known.endswith("_"), role, folder)
 
 
+def is_encoder_name(module: str) -> bool:
+    return bool(_CLIP.match(module) or _T5.match(module))
+
+
 def _from_processor(module: str, role: str | None) -> str:
     """Old diffusers files name an attention processor's LoRA, not the layer it belongs to."""
     found = _OLD_DIFFUSERS.search(module)

@@ -7,6 +7,7 @@ from functools import partial
 from typing import NamedTuple
 
 from ..adapters import Adapter
+from ..adapters.dialects import is_encoder_name
 from ..errors import RefusalError
 from ..families import Model, open_model
 from ..plan.match import Match, match_adapter
@@ -54,7 +55,7 @@ def place(
             problem = "these block weights count the model's blocks, and a LoRA may lack some"
             raise RefusalError(problem, file=entry.path, remedy=NEEDS_MODEL)
     options, faults = [], []
-    for model in skeletons(adapters, job.family, as_named=as_named):
+    for model in skeletons(adapters, job.family, job.layout, as_named=as_named):
         try:
             options.append(on(model))
         except RefusalError as refusal:
@@ -83,6 +84,11 @@ def _only_outcome(options: Sequence[Placed], dialect: str) -> Placed:
         if is_run_together(target.name):
             problem = f"the name {target.module} does not show where its dots belong"
             raise RefusalError(problem, file=file, remedy=NEEDS_MODEL)
+    if dialect == "kohya" and options[0].model.components[0].role == "other":
+        for target in options[0].targets:
+            if target.prefix == "lora_unet_" and is_encoder_name(target.module):
+                problem = f"{target.module} looks like a text encoder's, and kohya must know which"
+                raise RefusalError(problem, file=file, remedy=NEEDS_MODEL)
     return options[0]
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from fractions import Fraction
 from functools import lru_cache
@@ -59,6 +59,10 @@ def is_listed(family: Family, name: str) -> bool:
     return _NUMBER.sub("0", underscored(name.rpartition(".")[0])) in _outlines(family)
 
 
+def _count_listed(family: Family, names: Iterable[str]) -> int:
+    return sum(is_listed(family, name) for name in names)
+
+
 def in_native_layout(family: Family, shapes: Shapes) -> Shapes:
     """A layout is the LoRA's if undoing it renames more than applying it does."""
     best, most = shapes, 0
@@ -69,10 +73,13 @@ def in_native_layout(family: Family, shapes: Shapes) -> Shapes:
             if applied and applied.keys() >= filled.keys():
                 raise RefusalError(f"it has only part of a layer that {family.title} joins")
             continue
-        # Undoing the stacking of experts would also rename a model that has none.
-        new = undone.keys() - filled.keys()
-        if family.role == "language" and not any(is_listed(family, name) for name in new):
-            continue
+        if family.role == "language":
+            # Their programs' patterns are wide, and make nonsense of names in another layout.
+            new, known = undone.keys() - filled.keys(), _count_listed(family, filled)
+            if not _count_listed(family, new) or _count_listed(family, undone) < known:
+                continue
+            if applied and _count_listed(family, applied) < known:
+                applied = None
         renamed = len(shapes.keys() - undone.keys())
         if renamed > max(most, len(shapes.keys() - (applied or shapes).keys())):
             best, most = undone, renamed

@@ -30,17 +30,21 @@ _ENCODER_WORDS = re.compile(
     r"text_model|self_attn|(?:[qkvo]|out|gate|up|down)_proj|(?:final_)?layer_norm\d?|wi_\d"
     r"|(?:token|position)_embedding|text_projection|embed_tokens|relative_attention_bias|[^_]+"
 )
+_BLOCK_LIST = re.compile(r".*?\.(?=\d)")
 _WHOLE_NAMES = (".scale", "modulation", "scale_shift_table")
 
 
 def skeletons(
-    adapters: Sequence[Adapter], family: str | None, *, as_named: bool = False
+    adapters: Sequence[Adapter], family: str | None, layout: str | None, *, as_named: bool = False
 ) -> list[Model]:
     """One for each family that the LoRAs may be made for, or `as_named` one of no family."""
     by_role: dict[str, list[list[Layer]]] = {}
     for adapter in adapters:
         own: dict[str, list[Layer]] = {}
         for layer in adapter.layers:
+            if layer.parameters:
+                problem = f"{layer.name} does not show which parameter it changes, or its shape"
+                raise RefusalError(problem, file=adapter.checkpoint.path, remedy=NEEDS_MODEL)
             own.setdefault(_role(layer), []).append(layer)
         for role, layers in own.items():
             by_role.setdefault(role, []).append(layers)
@@ -53,7 +57,7 @@ def skeletons(
     models, faults = [], []
     for each in [None] if as_named else [family_named(family)] if family else _families(main):
         try:
-            models.append(_model(each, main, encoders))
+            models.append(_model(each, main, encoders, layout))
         except RefusalError as fault:
             faults.append(fault)
     if not models:
@@ -93,7 +97,10 @@ def _families(main: Sequence[Sequence[Layer]]) -> Sequence[Family | None]:
 
 
 def _model(
-    family: Family | None, main: Sequence[Sequence[Layer]], encoders: Mapping[str, Shapes]
+    family: Family | None,
+    main: Sequence[Sequence[Layer]],
+    encoders: Mapping[str, Shapes],
+    asked: str | None,
 ) -> Model:
     every = [layer.address for layers in main for layer in layers]
     dotted = {underscored(each.module): each.module for each in every if not each.flat}
@@ -106,6 +113,17 @@ def _model(
         if (own := _shapes(layers, with_dots)) not in shapes:
             shapes.append(own)
     role = family.role if family else "denoiser" if any(each.role for each in every) else "other"
+    is_turned = any(each.config.get("fan_in_fan_out") for layers in main for each in layers)
+    if is_turned and not (family and family.transposed):
+        raise RefusalError("some may be stored transposed (fan_in_fan_out)")
+    if (
+        family
+        and role == "language"
+        and not (asked or family.transposed)
+        and _are_named_alike(shapes)
+    ):
+        # The names are those of the class and the version of transformers that will load it.
+        family = None
     own = _union(in_native_layout(family, each) for each in shapes) if family else _union(shapes)
     if family and own:
         for layout in family.layouts:
@@ -122,6 +140,12 @@ def _model(
         tensors |= mosaics
         components.append(Component(checkpoint, cast(Role, name), kin, NATIVE, prefix, (*mosaics,)))
     return Model(checkpoint, tuple(components))
+
+
+def _are_named_alike(loras: Sequence[Shapes]) -> bool:
+    """Whether one of them has all the lists of blocks that the others have."""
+    lists = [{found[0] for found in map(_BLOCK_LIST.match, each) if found} for each in loras]
+    return set().union(*lists) in lists
 
 
 def _union(parts: Iterable[Shapes]) -> Shapes:
