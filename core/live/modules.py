@@ -73,8 +73,7 @@ class FusedModule:
         module, options = self._module, self._options
         self._recipe, stack = open_job(loras, options)
         self._entries = tuple(entry for entry, _ in stack)
-        state = module.state_dict(keep_vars=True)
-        self._own: StateDict = {k: t for k, t in state.items() if isinstance(t, torch.Tensor)}
+        self._own = _tensors_of(module)
         live = Model.of(Checkpoint.from_state_dict(self._own))
         self._matches = [match_adapter(live, adapter) for _, adapter in stack]
 
@@ -85,6 +84,7 @@ class FusedModule:
         widest = make_plan(recipe, live, self._matches)
         self._keys = _rewritten(widest, self._own)
         _check_separate(module, self._keys)
+        _check_held(module, {key: t for key, t in self._own.items() if key in self._keys})
         self._types = {key: self._own[key].dtype for key in self._keys & self._own.keys()}
         # An adapter changes one layer, so a weight that another layer shares is set aside.
         self._untied = self._keys & set().union(*overlapping(self._own))
@@ -171,7 +171,7 @@ class FusedModule:
 
     def _follow_module(self) -> None:
         """Moving a module replaces its buffers, and offloading or reloading it its parameters."""
-        current = self._module.state_dict(keep_vars=True)
+        current = _tensors_of(self._module)
         for key, dtype in self._types.items():
             tensor = current.get(key)
             if (
@@ -188,7 +188,7 @@ class FusedModule:
 
     def _write(self, plan: Plan, options: LiveOptions) -> None:
         layouts = output_layouts(plan)
-        current = self._module.state_dict(keep_vars=True) if self._swapped else {}
+        current = _tensors_of(self._module) if self._swapped else {}
         targets, swapped = {}, {}
         for key in (key for key in layouts if key in self._keys):
             own = self._own.get(key)
@@ -223,6 +223,14 @@ class FusedModule:
         setattr(owner, name, tensor)
 
 
+def _tensors_of(module: torch.nn.Module) -> StateDict:
+    return {
+        key: tensor
+        for key, tensor in module.state_dict(keep_vars=True).items()
+        if isinstance(tensor, torch.Tensor) and not torch.nn.parameter.is_lazy(tensor)
+    }
+
+
 def _with_strength(entry: LoraEntry, strength: Strength) -> LoraEntry:
     given = dict(strength) if isinstance(strength, Mapping) else {"*": strength}
     return replace(entry, strength=float(given.pop("*", 1)), component_strengths=given)
@@ -240,12 +248,31 @@ def _check_separate(module: torch.nn.Module, keys: Iterable[str]) -> None:
     layers = dict(module.named_modules(remove_duplicate=False))
     for key in sorted(keys):
         path, _, name = key.rpartition(".")
-        layer = layers[path] if path in layers else module.get_submodule(path)
+        try:
+            layer = layers[path] if path in layers else module.get_submodule(path)
+        except AttributeError:
+            raise _not_held(key) from None
         if (other := names.setdefault((id(layer), name), key)) != key:
             raise RefusalError(
                 f"{other} and {key} belong to one layer that is used twice, so they cannot differ",
                 remedy="Give the module a copy of that layer under one of the names.",
             )
+
+
+def _check_held(module: torch.nn.Module, tensors: StateDict) -> None:
+    """A state dict may hand out copies, and fusing into those would change nothing."""
+    doubtful = {key: t for key, t in tensors.items() if not isinstance(t, torch.nn.Parameter)}
+    again = _tensors_of(module) if doubtful else {}
+    for key, tensor in doubtful.items():
+        if again[key].data_ptr() != tensor.data_ptr():
+            raise _not_held(key)
+
+
+def _not_held(key: str) -> RefusalError:
+    return RefusalError(
+        f"{key} is in the module's state dict, but the module holds no such tensor",
+        remedy="Use fuse_state_dict, and load its result into the module.",
+    )
 
 
 def _files_of(tensor: Stored) -> set[InputFile]:

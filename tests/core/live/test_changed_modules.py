@@ -148,3 +148,18 @@ def test_a_new_strength_replaces_those_by_component():
         handle.set_strengths([strength])
         torch.testing.assert_close(module.a.weight.detach(), before + size * update)
         assert handle.strengths == (strength,)
+
+
+@pytest.mark.parametrize(
+    "hook",
+    [
+        lambda state: {key: tensor.detach().clone() for key, tensor in state.items()},
+        lambda state: {key.replace("b.", "c."): tensor for key, tensor in state.items()},
+    ],
+)
+def test_a_state_dict_that_is_not_the_modules_own_weights_is_refused(hook):
+    module = layers()
+    module._register_state_dict_hook(lambda _, state, *__: hook(state))
+    name = list(module.state_dict())[-1].removesuffix(".bias")
+    with pytest.raises(RefusalError, match=rf"{name}\.weight is in the module's state dict"):
+        fuse_module(module, [lora_on(name)[0]])
