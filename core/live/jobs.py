@@ -79,6 +79,9 @@ def fill(
     wait_for_gpus()
     with closing(TensorFiller(plan, monitor.ledger, roomy=roomy)) as filler:
         filler.fill(targets, monitor)
+    # The kernels write behind torch's back, and autocast keeps its casts of the old values.
+    torch.autograd.graph.increment_version(targets.values())
+    torch.clear_autocast_cache()
 
 
 def wait_for_gpus() -> None:

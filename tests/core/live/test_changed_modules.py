@@ -163,3 +163,15 @@ def test_a_state_dict_that_is_not_the_modules_own_weights_is_refused(hook):
     name = list(module.state_dict())[-1].removesuffix(".bias")
     with pytest.raises(RefusalError, match=rf"{name}\.weight is in the module's state dict"):
         fuse_module(module, [lora_on(name)[0]])
+
+
+def test_autocast_and_autograd_notice_the_new_weights():
+    module, inputs = layers(), torch.ones(8, requires_grad=True)
+    stale = module.a(inputs).sum()
+    with torch.autocast("cpu"):
+        before = module.a(inputs)
+        with fuse_module(module, [lora_on("a")[0]]):
+            assert not torch.equal(module.a(inputs), before)
+        assert torch.equal(module.a(inputs), before)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        stale.backward()
