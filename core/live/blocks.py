@@ -34,7 +34,7 @@ from .jobs import (
     output_layouts,
     wait_for_gpus,
 )
-from .memory import ALIGNMENT, allocate, pinned_bytes
+from .memory import ALIGNMENT, allocate, check_plain, pinned_bytes
 
 Index = int | tuple[str, int]
 
@@ -58,6 +58,7 @@ def stream_blocks(
     """
     recipe, stack = open_job(loras, options, dtype)
     if isinstance(model, Mapping):
+        check_plain(model)
         opened = Model.of(Checkpoint.from_state_dict(model))
     else:
         opened = open_model(Path(model).absolute())

@@ -18,6 +18,7 @@ from ..engine.workers import Monitor, Progress
 from ..plan.plan import Plan
 from ..plan.planner import LoraSource, open_stack
 from ..plan.recipe import LoraEntry, Recipe, Resources
+from .memory import check_plain
 
 StateDict = dict[str, torch.Tensor]
 Layouts = dict[str, tuple[tuple[int, ...], torch.dtype]]
@@ -60,7 +61,10 @@ def _lasting(given: Any) -> Any:
     """Handles and streams read their files again, perhaps from another working folder."""
     if isinstance(given, tuple | list):
         return _lasting(given[0]), *given[1:]
-    return given if isinstance(given, Mapping) else Path(given).absolute()
+    if isinstance(given, Mapping):
+        check_plain(given)
+        return given
+    return Path(given).absolute()
 
 
 def output_layouts(plan: Plan) -> Layouts:

@@ -115,10 +115,34 @@ def overlapping(tensors: Mapping[str, torch.Tensor]) -> list[set[str]]:
     return [group for group in groups if len(group) > 1]
 
 
+def is_plain(tensor: object) -> bool:
+    """Whether its memory holds its values. Kernels and copies go by addresses alone."""
+    return (
+        isinstance(tensor, torch.Tensor)
+        and type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        and tensor.layout is torch.strided
+        and not (torch.nn.parameter.is_lazy(tensor) or tensor.is_conj() or tensor.is_neg())
+    )
+
+
+def check_plain(tensors: Mapping[str, Any]) -> None:
+    for name, tensor in tensors.items():
+        if not is_plain(tensor):
+            is_sparse = getattr(tensor, "is_sparse", False)
+            what = "sparse" if is_sparse else f"a {type(tensor).__name__}"
+            raise RefusalError(
+                f"{name} is {what}, and does not hold its values in plain memory",
+                remedy="Leave it out, or dequantise, gather or clone it into an ordinary tensor.",
+            )
+
+
 def _tensors(holder: Holder) -> Iterable[torch.Tensor]:
     if isinstance(holder, torch.nn.Module):
-        return chain(holder.parameters(), holder.buffers())
-    return [holder] if isinstance(holder, torch.Tensor) else holder.values()
+        named = dict(chain(holder.named_parameters(), holder.named_buffers()))
+    else:
+        named = {"the tensor": holder} if isinstance(holder, torch.Tensor) else holder
+    check_plain(named)
+    return named.values()
 
 
 def _by_storage(tensors: Iterable[torch.Tensor]) -> list[list[torch.Tensor]]:

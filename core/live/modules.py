@@ -25,7 +25,7 @@ from ..plan.recipe import LoraEntry, Recipe
 from ..storage import AssembledTensor, Checkpoint, FileTensor, InputFile, MemoryTensor, Stored
 from ..storage.tensors import quantised_within
 from .jobs import LiveOptions, StateDict, fill, fits, open_job, output_layouts
-from .memory import new_tensor, overlapping
+from .memory import check_plain, new_tensor, overlapping
 from .originals import Originals
 
 
@@ -261,6 +261,7 @@ def _check_separate(module: torch.nn.Module, keys: Iterable[str]) -> None:
 
 def _check_held(module: torch.nn.Module, tensors: StateDict) -> None:
     """A state dict may hand out copies, and fusing into those would change nothing."""
+    check_plain(tensors)
     doubtful = {key: t for key, t in tensors.items() if not isinstance(t, torch.nn.Parameter)}
     again = _tensors_of(module) if doubtful else {}
     for key, tensor in doubtful.items():

@@ -15,7 +15,7 @@ from ..families import Model
 from ..plan.planner import LoraSource, plan_recipe
 from ..storage import Checkpoint
 from .jobs import Layouts, LiveOptions, StateDict, fill, fits, open_job, output_layouts
-from .memory import new_tensor, overlapping
+from .memory import check_plain, is_plain, new_tensor, overlapping
 
 
 def fuse_state_dict(
@@ -51,6 +51,7 @@ def _fused(
     device: str | torch.device | None,
     options: LiveOptions,
 ) -> StateDict:
+    check_plain(state_dict)
     with collector_paused():
         recipe, stack = open_job(loras, options, dtype, device)
         plan = plan_recipe(recipe, Model.of(Checkpoint.from_state_dict(state_dict)), stack)
@@ -76,7 +77,11 @@ def _reusable(inputs: Mapping[str, torch.Tensor], out: StateDict, layouts: Layou
     usable = {
         key: tensor
         for key, tensor in out.items()
-        if key in layouts and fits(tensor, layouts[key]) and tensor.is_contiguous()
+        if key in layouts
+        and is_plain(tensor)
+        and not tensor.is_meta
+        and fits(tensor, layouts[key])
+        and tensor.is_contiguous()
     }
     if not usable:
         return usable
