@@ -181,13 +181,17 @@ def _places_in(buffer: torch.Tensor, groups: list[list[torch.Tensor]]) -> Iterat
 def _copied(group: list[torch.Tensor], home: torch.Tensor) -> list[torch.Tensor]:
     """Copy the group's storage to `home`, and view it as each tensor viewed the old one."""
     source = torch.empty(0, dtype=torch.uint8, device=group[0].device)
-    home.copy_(source.set_(group[0].untyped_storage()))
-    return [
-        home.new_empty(0, dtype=tensor.dtype).set_(
+    with torch.inference_mode():  # in which any buffer may be written
+        home.copy_(source.set_(group[0].untyped_storage()))
+    return [_viewed_in(home, tensor) for tensor in group]
+
+
+def _viewed_in(home: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+    # A parameter whose data changes from or to an inference tensor no longer works.
+    with torch.inference_mode(tensor.is_inference()):
+        return home.new_empty(0, dtype=tensor.dtype).set_(
             home.untyped_storage(),  # pyright: ignore[reportArgumentType, reportCallIssue]
             int(home.storage_offset()) // tensor.itemsize + tensor.storage_offset(),
             tensor.shape,
             tensor.stride(),
         )
-        for tensor in group
-    ]

@@ -203,7 +203,8 @@ class FusedModule:
                 targets[key] = swapped[key] = current[key]
             else:
                 beside = own if own is not None else self._own[f"{key.rpartition('.')[0]}.weight"]
-                targets[key] = swapped[key] = new_tensor(*layouts[key], beside.device)
+                with torch.inference_mode(beside.is_inference()):
+                    targets[key] = swapped[key] = new_tensor(*layouts[key], beside.device)
         # Cells stay the same wherever the originals are, so the same strengths give the same bits.
         fill(plan, targets, options, roomy=self._originals.began_on_gpu)
         with torch.inference_mode():
@@ -219,7 +220,8 @@ class FusedModule:
         owner = self._module.get_submodule(path)
         is_buffer = name in dict(owner.named_buffers(recurse=False))
         if tensor is not None and not is_buffer and not isinstance(tensor, torch.nn.Parameter):
-            tensor = torch.nn.Parameter(tensor, requires_grad=False)
+            with torch.inference_mode(tensor.is_inference()):
+                tensor = torch.nn.Parameter(tensor, requires_grad=False)
         setattr(owner, name, tensor)
 
 

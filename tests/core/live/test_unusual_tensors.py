@@ -64,3 +64,17 @@ def test_out_replaces_what_cannot_be_written_into(old):
     base = model().state_dict()
     fused = fuse_state_dict(base, [LORA], out={KEY: old})
     assert torch.equal(fused[KEY], fuse_state_dict(base, [LORA])[KEY])
+
+
+@pytest.mark.parametrize("made_in_it", [False, True])
+def test_inference_mode_leaves_a_module_as_usable_as_it_was(made_in_it):
+    with torch.inference_mode(made_in_it):
+        moved, tied = model(), model()
+        tied.blocks[1].weight = tied.blocks[0].weight
+    with torch.inference_mode(not made_in_it):
+        move(moved, torch.empty(1000))
+        fuse_module(tied, [LORA])
+    for module in (moved, tied):
+        assert all(each.is_inference() == made_in_it for each in module.parameters())
+        with torch.set_grad_enabled(not made_in_it):
+            assert module.blocks[0](torch.ones(8, requires_grad=True)).isfinite().all()
