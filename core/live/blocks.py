@@ -34,7 +34,7 @@ from .jobs import (
     output_layouts,
     wait_for_gpus,
 )
-from .memory import ALIGNMENT, allocate, check_plain, pinned_bytes
+from .memory import ALIGNMENT, allocate, check_place, check_plain, pinned_bytes
 
 Index = int | tuple[str, int]
 
@@ -56,6 +56,7 @@ def stream_blocks(
     With several block lists an index is `(list, number)`. `pin` keeps each fused block in pinned
     memory, where otherwise it is read and fused again on every pass.
     """
+    check_place(device)
     recipe, stack = open_job(loras, options, dtype)
     if isinstance(model, Mapping):
         check_plain(model)
@@ -65,7 +66,7 @@ def stream_blocks(
     plan = plan_recipe(recipe, opened, stack)
     if sensitive_dtype is not None:
         plan = _with_sensitive_type(plan, dtype_label(sensitive_dtype))
-    return BlockStream(plan, blocks, torch.device(device), order, pin, options)
+    return BlockStream(plan, blocks, allocate(0, device).device, order, pin, options)
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,9 +96,7 @@ class BlockStream:
         self._order = list(self._blocks if order is None else order)
         if unknown := [index for index in self._order if index not in self._blocks]:
             raise RefusalError(f"the model has no block {unknown[0]!r}")
-        if device.type == "cuda" and not torch.cuda.is_available():
-            raise RefusalError(f"the device {device} is not available", remedy='Pass device="cpu".')
-        self._device = torch.empty(0, device=device).device
+        self._device = device
         self._ledger = Ledger()
         size = max(block.size for block in self._blocks.values())
         self._buffers = [self._allocate(size, self._device) for _ in range(2)]

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
+from ..engine.devices import available_devices
 from ..engine.ledger import HOST, PINNED
 from ..errors import RefusalError
 from ..storage.direct import PAGE
@@ -40,6 +41,7 @@ def move(holder: _Holder, to: str | torch.device | torch.Tensor) -> _Holder:
     if isinstance(to, torch.Tensor):
         homes = _places_in(to, groups)
     else:
+        check_place(to)
         groups = [group for group in groups if _place(group[0]) != _place_named(to)]
         homes = (allocate(group[0].untyped_storage().nbytes(), to) for group in groups)
     for group, home in zip(groups, homes, strict=True):
@@ -50,6 +52,7 @@ def move(holder: _Holder, to: str | torch.device | torch.Tensor) -> _Holder:
 
 def clone_to(holder: _Holder, device: str | torch.device) -> _Holder:
     """A copy on a device or in "pinned" memory, made without a copy at the source."""
+    check_place(device)
     clones: dict[int, torch.Tensor] = {}
     for group in _by_storage(_tensors(holder)):
         home = allocate(group[0].untyped_storage().nbytes(), device)
@@ -65,6 +68,16 @@ def allocate(size: int, place: str | torch.device) -> torch.Tensor:
     pinned = place == PINNED
     device = "cpu" if place in (PINNED, HOST) else place
     return torch.empty(size, dtype=torch.uint8, device=device, pin_memory=pinned)
+
+
+def check_place(place: str | torch.device) -> None:
+    try:
+        is_usable = not allocate(0, place).is_meta
+    except (RuntimeError, AssertionError):  # the latter from a torch built without that device
+        is_usable = False
+    if not is_usable:
+        names = ", ".join(name for name, _ in available_devices() if name != "auto")
+        raise RefusalError(f"the device {place} is not available", remedy=f"Choose from {names}.")
 
 
 def new_tensor(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:

@@ -78,3 +78,11 @@ def test_inference_mode_leaves_a_module_as_usable_as_it_was(made_in_it):
         assert all(each.is_inference() == made_in_it for each in module.parameters())
         with torch.set_grad_enabled(not made_in_it):
             assert module.blocks[0](torch.ones(8, requires_grad=True)).isfinite().all()
+
+
+@pytest.mark.parametrize("place", ["gpu", "cuda:99", "meta"])
+def test_a_place_that_cannot_hold_tensors_is_refused(place):
+    module = model()
+    for call in (move, clone_to, lambda m, to: stream_blocks(m.state_dict(), "blocks", device=to)):
+        with pytest.raises(RefusalError, match=f"{place} is not available"):
+            call(module, place)
