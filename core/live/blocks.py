@@ -133,6 +133,9 @@ class BlockStream:
             raise RefusalError("the stream's two buffers are in use by another loop")
         on_cuda = self._device.type == "cuda"
         side = torch.cuda.Stream(self._device) if on_cuda else None
+        total = sum(self._blocks[index].size for index in self._order)
+        options = self._options
+        monitor = Monitor(total, options.get("progress"), options.get("cancel"), self._ledger)
         wait_for_gpus()
         with (
             closing(TensorFiller(self._plan, self._ledger)) as filler,
@@ -148,6 +151,8 @@ class BlockStream:
                 loading = None
                 for position, index in enumerate(self._order):
                     (loading or load(position)).result()
+                    monitor.done += self._blocks[index].size
+                    monitor.check_in()
                     # A block that follows itself may yet be written back.
                     following = self._order[position + 1 : position + 2]
                     loading = load(position + 1) if following not in ([], [index]) else None

@@ -1,8 +1,10 @@
+import threading
+
 import pytest
 import torch
 from safetensors.torch import save_file
 
-from tensorweld.core import RefusalError, fuse, fuse_state_dict, stream_blocks
+from tensorweld.core import CancelledError, RefusalError, fuse, fuse_state_dict, stream_blocks
 from tests.support.flux import flux_shapes, random_lora, random_weights
 from tests.support.measures import assert_same_tensors
 
@@ -112,3 +114,16 @@ def test_smollm2_block_by_block_gives_the_logits_of_the_whole(smollm2, tmp_path)
     )
     block = sum(tensor.nbytes for tensor in tensors.values())
     assert 2 * block <= stream.memory.held["host"] < 2.1 * block
+
+
+def test_every_pass_reports_progress_and_can_be_cancelled():
+    seen, cancel = [], threading.Event()
+    base = random_weights(SHAPES)
+    stream = stream_blocks(
+        base, "single_blocks", device="cpu", pin=True, progress=seen.append, cancel=cancel
+    )
+    for _ in range(2):
+        assert [seen[-1].fraction for _ in stream] == [0.25, 0.5, 0.75, 1]
+    cancel.set()
+    with pytest.raises(CancelledError):
+        list(stream)
