@@ -25,7 +25,7 @@ from ..plan.recipe import LoraEntry, Recipe
 from ..storage import AssembledTensor, Checkpoint, FileTensor, InputFile, MemoryTensor, Stored
 from ..storage.tensors import quantised_within
 from .jobs import LiveOptions, StateDict, fill, fits, open_job, output_layouts
-from .memory import check_plain, new_tensor, overlapping
+from .memory import check_plain, move, new_tensor, overlapping
 from .originals import Originals
 
 
@@ -185,6 +185,9 @@ class FusedModule:
                     remedy="Undo that first. Next time, change the module before fusing.",
                 )
         self._own |= {key: current[key] for key in self._types.keys() - self._swapped}
+        for key in self._swapped & self._own.keys():  # the module cannot move what was set aside
+            if self._own[key].device != current[key].device:
+                move(self._own[key], current[key].device)
 
     def _write(self, plan: Plan, options: LiveOptions) -> None:
         layouts = output_layouts(plan)

@@ -175,3 +175,14 @@ def test_autocast_and_autograd_notice_the_new_weights():
         assert torch.equal(module.a(inputs), before)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         stale.backward()
+
+
+@pytest.mark.cuda
+def test_weights_that_were_set_aside_follow_the_module_to_another_device():
+    module = layers()
+    module.b.weight = module.a.weight
+    original = snapshot(module)
+    with fuse_module(module, [lora_on("a")[0], lora_on("b")[0]]):
+        module.cuda()
+    assert all(parameter.is_cuda for parameter in module.parameters())
+    assert_same_tensors(module.cpu().state_dict(), original)
