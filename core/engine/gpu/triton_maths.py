@@ -49,11 +49,12 @@ class Operands(NamedTuple):
 
 
 @cache
-def block_for(rank: int, is_split: bool) -> Block:
+def block_for(rank: int, is_split: bool, base_bits: int = 16) -> Block:
     """Each fits the 99 kB of shared memory that consumer cards have."""
     padded = max(32, 1 << (rank - 1).bit_length())
     if padded > 64:
-        return Block(padded, 64, 32 if is_split else 64, 1024, 3, 4)
+        stages = 2 if base_bits == 32 and not is_split else 3
+        return Block(padded, 64, 32 if is_split else 64, 1024, stages, 4)
     return Block(padded, 64, 64, 512, 4 if padded == 32 else 3, 4)
 
 
@@ -112,7 +113,7 @@ def launch(
     up, scale, down, down_low = update
     scale, scales = (1.0, scale) if isinstance(scale, torch.Tensor) else (float(scale), None)
     rank, columns = down.shape
-    *block, warps = block_for(rank, down_low is not None)
+    *block, warps = block_for(rank, down_low is not None, base.dtype.bits)
     is_even = columns % GROUP == counter % GROUP == 0
     kernels.multiply_add_and_round[(programs(update, count),)](
         *(base.array, up, scales, down, down_low, out.array, sums),

@@ -203,19 +203,22 @@ def mend_interpreter():
     interpreter._patch_lang_tensor = mended_patch
 
 
-def compile_for(architecture, dtype, dithered, rank, loras, is_even):
+def compile_for(architecture, dtype, dithered, rank, loras, is_even, base=None):
     from triton import compile as compile_kernel
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 
     kernel, grid = triton_kernels.multiply_add_and_round, triton_maths.grid_constants(dtype)
     factors = FACTOR_TYPES[loras]
-    *block, warps = triton_maths.block_for(rank, factors[3] != "constexpr")
-    codes = "*i16" if dtype.bits == 16 else "*u8"
-    types = [codes, *factors, codes, "*fp32", "i32", "i32", "i32", "fp32", "i32", *["fp32"] * 3]
+    base = base or dtype
+    *block, warps = triton_maths.block_for(rank, factors[3] != "constexpr", base.bits)
+    before, after = ({8: "*u8", 16: "*i16", 32: "*fp32"}[each.bits] for each in (base, dtype))
+    types = [before, *factors, after, "*fp32", "i32", "i32", "i32", "fp32", "i32", *["fp32"] * 3]
     constants = [
         grid,
-        triton_maths.Mode(grid[0], dithered, False, architecture >= 89),
+        triton_maths.Mode(
+            triton_maths.grid_constants(base)[0], dithered, False, architecture >= 89
+        ),
         is_even,
         *block,
     ]
@@ -241,6 +244,10 @@ def check_compiled(architecture):
         assert "tf32" not in ptx
         assert ("e4m3x2.f32" in ptx) == (architecture >= 89 and case[0] is DType.F8_E4M3)
         assert architecture == 90 or compiled.metadata.shared <= 99 * 1024, case
+    if architecture == 89:  # a float32 base takes the most shared memory
+        for case in ((32, "wide"), (64, "wide"), (128, "wide"), (128, "several")):
+            compiled = compile_for(architecture, DType.BF16, 0, *case, True, DType.F32)
+            assert compiled.metadata.shared <= 99 * 1024, case
 
 
 if __name__ == "__main__":
