@@ -19,6 +19,7 @@ from ..storage import Checkpoint
 Shapes = dict[str, Shape]
 
 _NUMBER = re.compile(r"(?<=[._])\d+(?=[._]|$)")
+_AFTER_BLOCK = re.compile(r"(?:\$\w+|^\*\*)(\.[\w.]+\.)(?:\*\*|weight)$")
 _PROBE_NUMBER = "7"
 _PROBE_ROWS = 55_440
 """Every ratio of a split divides so many rows."""
@@ -69,9 +70,12 @@ def in_native_layout(family: Family, shapes: Shapes) -> Shapes:
     for layout in filter(family.program, family.layouts):
         filled = dict(_siblings(family, layout, shapes)) | shapes
         undone, applied = (_run(family, layout, filled, reverse=way) for way in (True, False))
+        is_stuck = undone is None and applied and applied.keys() >= filled.keys()
+        if is_stuck or any(
+            part in name for name in undone or () for part in _parts(family, layout)
+        ):
+            raise RefusalError(f"it has only part of a layer that {family.title} joins")
         if undone is None:
-            if applied and applied.keys() >= filled.keys():
-                raise RefusalError(f"it has only part of a layer that {family.title} joins")
             continue
         if family.role == "language":
             # Their programs' patterns are wide, and make nonsense of names in another layout.
@@ -84,6 +88,14 @@ def in_native_layout(family: Family, shapes: Shapes) -> Shapes:
         if renamed > max(most, len(shapes.keys() - (applied or shapes).keys())):
             best, most = undone, renamed
     return best
+
+
+@lru_cache(maxsize=64)
+def _parts(family: Family, layout: str) -> list[str]:
+    """How the names end that the layout cuts from a block's weight. A join misses a lone k or v."""
+    cuts = (each for each in programs.parsed(family, layout).statements if len(each.right) > 1)
+    endings = (_AFTER_BLOCK.search(name.text) for each in cuts for name in each.right)
+    return [ending[1] for ending in endings if ending]
 
 
 def _run(family: Family, layout: str, shapes: Shapes, *, reverse: bool = False) -> Shapes | None:

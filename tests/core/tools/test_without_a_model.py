@@ -53,3 +53,12 @@ def test_a_lone_text_encoder_is_not_named_as_a_unet(files, name, layer):
     _, lora = trained(files, name, target_modules=[layer])
     with pytest.raises(RefusalError, match=r"text encoder.*--model"):
         convert_lora(ConvertLora(lora=lora, to="kohya", output=files.out))
+
+
+@pytest.mark.parametrize(
+    ("family", "block"), [("hunyuan_video", "transformer_blocks.1"), ("lumina2", "layers.1")]
+)
+def test_a_lone_part_of_a_fused_layer_does_not_keep_its_old_name(files, family, block):
+    lora = files.save("a", factors(f"transformer.{block}.attn.to_v", 8, 8)[0])
+    with pytest.raises(RefusalError, match=r"only part of a layer.*--model"):
+        convert_lora(ConvertLora(lora=lora, to="comfy", family=family, output=files.out))
