@@ -131,6 +131,8 @@ def _model(
             check_depth(family, layout, own)
     parts = [(role, family, "", own)] if own else []
     parts += [(name, None, "", each) for name, each in encoders.items()]
+    if not any(each for *_, each in parts):
+        raise RefusalError("none gives its weight's shape")
     # Encoders name their layers alike, so each has a prefix that only its keys carry.
     tensors: Any = {}
     checkpoint, components = Checkpoint(None, tensors), []

@@ -62,3 +62,15 @@ def test_a_lone_part_of_a_fused_layer_does_not_keep_its_old_name(files, family, 
     lora = files.save("a", factors(f"transformer.{block}.attn.to_v", 8, 8)[0])
     with pytest.raises(RefusalError, match=r"only part of a layer.*--model"):
         convert_lora(ConvertLora(lora=lora, to="comfy", family=family, output=files.out))
+
+
+@pytest.mark.parametrize(
+    "slots",
+    [{"oft_blocks": torch.ones(2, 4, 4)}, {"weight": torch.ones(8), "on_input": torch.tensor(0)}],
+)
+def test_kinds_that_show_no_shape_ask_for_the_model(files, slots):
+    lora = files.save("a", {f"lycoris_fc.{slot}": each for slot, each in slots.items()})
+    with pytest.raises(RefusalError, match="--model"):
+        combine(Combine(loras=(LoraEntry(lora),), output=files.out))
+    with pytest.raises(RefusalError, match="--model"):
+        convert_lora(ConvertLora(lora=lora, to="kohya", output=files.out))
