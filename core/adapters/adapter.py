@@ -98,7 +98,7 @@ def is_adapter(checkpoint: Checkpoint) -> bool:
         elif slot not in _NO_PROOF or (slot is None and any(s in key for s in _OTHER_KINDS)):
             changes += slot not in ("base_weight", "base_bias")
         elif slot == "weight" and not module.startswith(("lora_", "lycoris_", "base_model.")):
-            others += 1
+            others += f"{module}.on_input" not in checkpoint.tensors  # IA3's vector is a "weight"
     # Some models have low-rank layers of their own. Flux Control LoRAs replace 152 norms.
     return changes > others or (changes > 0 and has_peft_names(checkpoint))
 

@@ -2,15 +2,17 @@ import copy
 
 import pytest
 import torch
+from peft import LoraConfig, PeftModel
 from safetensors import safe_open
 from safetensors.torch import load_file
+from transformers import OpenAIGPTConfig, OpenAIGPTModel
 
 from tensorweld.core import RefusalError
 from tensorweld.core.plan.block_weights import BlockWeights
 from tensorweld.core.plan.recipe import LoraEntry
 from tensorweld.core.tools import Combine, ConvertLora, combine, convert_lora
 from tests.core.tools.judging import near
-from tests.support.adapters import factors, lycoris_adapter, weights_of
+from tests.support.adapters import factors, lycoris_adapter, peft_adapter, weights_of
 from tests.support.flux import flux_shapes, random_lora, random_weights
 from tests.support.models import (
     DENOISERS,
@@ -270,3 +272,22 @@ def test_a_family_that_knows_none_of_the_layers_is_refused(files):
     )
     with pytest.raises(RefusalError, match="not of Wan"):
         convert_lora(ConvertLora(lora=lora, to="kohya", family="wan", output=files.out))
+
+
+def test_transposed_layers_of_no_family_stay_the_right_way_round(files):
+    model = OpenAIGPTModel(OpenAIGPTConfig(vocab_size=9, n_embd=8, n_layer=1, n_head=2))
+    config = LoraConfig(r=2, target_modules=["attn.c_proj"], fan_in_fan_out=True)
+    tuned, output = peft_adapter(model, config, files.home / "a"), files.home / "b"
+    entries = (LoraEntry(files.home / "a"),)
+    with pytest.raises(RefusalError, match=r"transposed.*--model"):
+        combine(Combine(loras=entries, output=output))
+    combine(Combine(loras=entries, model=files.save("base", state_of(model)), output=output))
+    torch.testing.assert_close(merged(PeftModel.from_pretrained(model, output)), merged(tuned))
+
+
+def test_a_renamed_ia3_is_still_an_adapter(files):
+    layers = torch.nn.ModuleDict({"fc": torch.nn.Linear(8, 12)})
+    model, lora = files.save("base", weights_of(layers)), files.home / "a.safetensors"
+    expected = lycoris_adapter(layers, lora, algo="ia3")["fc.weight"]
+    convert_lora(ConvertLora(lora=lora, to="comfy", model=model, output=files.out))
+    torch.testing.assert_close(files.fused(model, files.out)["fc.weight"], expected)
