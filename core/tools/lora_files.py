@@ -163,7 +163,10 @@ def _write(
     elif settings:
         metadata |= as_metadata(settings)
     files = tuple(file for each in lora.inputs.values() for file in each.files)
-    sets = (WeightSet(stem=ADAPTER_STEM, metadata=_with_rank(metadata, ranks)),)
+    # A full LoKr layer has no rank of its own, and may be scaled by the stated one.
+    if not any(key.endswith(".lokr_w2") for key in tensors):
+        metadata = _with_rank(metadata, ranks)
+    sets = (WeightSet(stem=ADAPTER_STEM, metadata=metadata),)
     recipe = Recipe(
         output=job.output, force=job.force, resources=replace(job.resources, device="cpu")
     )
