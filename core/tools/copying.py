@@ -30,7 +30,13 @@ def copied(
             spans = (range(tensor.size)[at : at + STRETCH] for at in range(0, tensor.size, STRETCH))
             if not all(_is_finite(lane, tensor.stored, span) for span in spans):
                 load_adapter_tensor(lane, *tensor)  # which refuses it, as fusing would
-        stored = {ending: tensor.stored for ending, tensor in tensors.items()}
+        stored = {
+            # Rounding a DoRA's magnitudes would change its weights by as much as its update does.
+            ending: spill.put(lane, load_adapter_tensor(lane, *tensor))
+            if spill.retypes(tensor.stored.dtype) and ending != "dora_scale"
+            else tensor.stored
+            for ending, tensor in tensors.items()
+        }
         own = stored | {ending: spill.number(number) for ending, number in numbers.items()}
         return Made({f"{target.layer}.{ending}": each for ending, each in own.items()}, rank)
 

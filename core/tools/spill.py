@@ -55,6 +55,9 @@ class Spill:
         self._direct.write(offset, size, pages)
         return Spilled(values.shape, dtype, offset)
 
+    def retypes(self, dtype: DType) -> bool:
+        return dtype.is_weight and self._asked not in (None, dtype)
+
     def number(self, value: float) -> Spilled:
         return Spilled((), DType.F32, self._append(np.array([value], np.float32)))
 

@@ -291,3 +291,15 @@ def test_a_renamed_ia3_is_still_an_adapter(files):
     expected = lycoris_adapter(layers, lora, algo="ia3")["fc.weight"]
     convert_lora(ConvertLora(lora=lora, to="comfy", model=model, output=files.out))
     torch.testing.assert_close(files.fused(model, files.out)["fc.weight"], expected)
+
+
+def test_a_renamed_kind_takes_the_dtype(files):
+    slots = {f"hada_w{n}_{side}": torch.randn(4, 4) for n in (1, 2) for side in "ab"}
+    slots["dora_scale"] = torch.rand(4, 1)
+    lora = files.save("a", {f"lora_unet_fc.{slot}": each for slot, each in slots.items()})
+    convert_lora(ConvertLora(lora=lora, to="comfy", dtype="bf16", output=files.out))
+    expected = {
+        f"diffusion_model.fc.{slot}": each if slot == "dora_scale" else each.bfloat16()
+        for slot, each in slots.items()
+    }
+    torch.testing.assert_close(load_file(files.out), expected, rtol=0, atol=0)
