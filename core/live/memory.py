@@ -45,8 +45,11 @@ def move(holder: _Holder, to: str | torch.device | torch.Tensor) -> _Holder:
         groups = [group for group in groups if _place(group[0]) != _place_named(to)]
         homes = (allocate(group[0].untyped_storage().nbytes(), to) for group in groups)
     for group, home in zip(groups, homes, strict=True):
-        for tensor, view in zip(group, _copied(group, home), strict=True):
-            tensor.data = view
+        _copy_storage(group[0], home)
+        for tensor in group:
+            # A parameter whose data changes from or to an inference tensor no longer works.
+            with torch.inference_mode(tensor.is_inference()):
+                tensor.data = _viewed_in(home, tensor)
     return holder
 
 
@@ -56,7 +59,9 @@ def clone_to(holder: _Holder, device: str | torch.device) -> _Holder:
     clones: dict[int, torch.Tensor] = {}
     for group in _by_storage(_tensors(holder)):
         home = allocate(group[0].untyped_storage().nbytes(), device)
-        for tensor, view in zip(group, _copied(group, home), strict=True):
+        _copy_storage(group[0], home)
+        for tensor in group:
+            view = _viewed_in(home, tensor)
             is_parameter = isinstance(tensor, torch.nn.Parameter)
             clones[id(tensor)] = (
                 torch.nn.Parameter(view, tensor.requires_grad) if is_parameter else view
@@ -191,20 +196,17 @@ def _places_in(buffer: torch.Tensor, groups: list[list[torch.Tensor]]) -> Iterat
     return (part[:size] for part, size in zip(parts, sizes, strict=True))
 
 
-def _copied(group: list[torch.Tensor], home: torch.Tensor) -> list[torch.Tensor]:
-    """Copy the group's storage to `home`, and view it as each tensor viewed the old one."""
-    source = torch.empty(0, dtype=torch.uint8, device=group[0].device)
+def _copy_storage(tensor: torch.Tensor, home: torch.Tensor) -> None:
     with torch.inference_mode():  # in which any buffer may be written
-        home.copy_(source.set_(group[0].untyped_storage()))
-    return [_viewed_in(home, tensor) for tensor in group]
+        source = torch.empty(0, dtype=torch.uint8, device=tensor.device)
+        home.copy_(source.set_(tensor.untyped_storage()))
 
 
 def _viewed_in(home: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
-    # A parameter whose data changes from or to an inference tensor no longer works.
-    with torch.inference_mode(tensor.is_inference()):
-        return home.new_empty(0, dtype=tensor.dtype).set_(
-            home.untyped_storage(),  # pyright: ignore[reportArgumentType, reportCallIssue]
-            int(home.storage_offset()) // tensor.itemsize + tensor.storage_offset(),
-            tensor.shape,
-            tensor.stride(),
-        )
+    """A copy of the tensor's storage, viewed as the tensor views its own."""
+    return home.new_empty(0, dtype=tensor.dtype).set_(
+        home.untyped_storage(),  # pyright: ignore[reportArgumentType, reportCallIssue]
+        int(home.storage_offset()) // tensor.itemsize + tensor.storage_offset(),
+        tensor.shape,
+        tensor.stride(),
+    )

@@ -74,6 +74,7 @@ def test_inference_mode_leaves_a_module_as_usable_as_it_was(made_in_it):
     with torch.inference_mode(not made_in_it):
         move(moved, torch.empty(1000))
         fuse_module(tied, [LORA])
+        assert clone_to(moved, "cpu").blocks[0].weight.is_inference() != made_in_it
     for module in (moved, tied):
         assert all(each.is_inference() == made_in_it for each in module.parameters())
         with torch.set_grad_enabled(not made_in_it):
