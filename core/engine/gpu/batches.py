@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import groupby
 from math import isfinite
@@ -62,7 +63,7 @@ def batches(
     if lanes == 1:  # the largest first, so that the card has work while Python starts the rest
         computed.sort(key=lambda whole: (-whole.mosaic.size, whole.mosaic.shape))
     for batch in _cut(computed, most, tiler.sizes.cell // 2):
-        yield _task(partial(_compute, tiler), batch)
+        yield _task(partial(_compute_in_parts, tiler), batch)
     for alike in copied.values():
         for start in range(0, len(alike), most):
             yield _task(_copy, alike[start : start + most])
@@ -107,6 +108,16 @@ def _copy(batch: list[_Whole], _: GpuLane) -> list[tuple[str, Tally]]:
     sources = [whole.source.tensor.view(code) for whole in batch]
     torch._foreach_copy_(targets, sources)  # pyright: ignore[reportPrivateImportUsage]
     return []
+
+
+def _compute_in_parts(tiler: Tiler, batch: list[_Whole], lane: GpuLane) -> list[tuple[str, Tally]]:
+    """A card that its model nearly fills has no room for a whole batch's factors."""
+    if len(batch) == 1:
+        return _compute(tiler, batch, lane)
+    with suppress(torch.OutOfMemoryError):
+        return _compute(tiler, batch, lane)
+    halves = batch[: len(batch) // 2], batch[len(batch) // 2 :]
+    return [each for half in halves for each in _compute_in_parts(tiler, half, lane)]
 
 
 def _compute(tiler: Tiler, batch: list[_Whole], lane: GpuLane) -> list[tuple[str, Tally]]:

@@ -8,8 +8,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tensorweld.core import fuse
+from tensorweld.core import RefusalError, fuse, fuse_state_dict
 from tensorweld.core.adapters.update import Factors
+from tensorweld.core.collector import collector_paused
 from tensorweld.core.dtypes import DType
 from tensorweld.core.engine import devices, executor
 from tensorweld.core.engine.gpu import torch_maths
@@ -21,7 +22,7 @@ from tensorweld.core.engine.tiles import TileSizes
 from tensorweld.core.storage import open_checkpoint
 from tensorweld.core.storage.reading import Reader
 from tests.support.flux import exact_update, random_lora, random_weights
-from tests.support.measures import assert_accurate
+from tests.support.measures import assert_accurate, assert_same_tensors
 
 SHAPES = {f"blocks.{n}.weight": (1024, 1024) for n in range(6)}
 
@@ -116,6 +117,27 @@ def test_a_full_device_shrinks_the_ring(run, pretend_gpu, monkeypatch):
     report = run()
     assert report.device == "the card"
     assert "fewer tiles" in report.notes[0]
+
+
+@pytest.mark.parametrize("device", ["cpu-as-gpu"], indirect=True)
+def test_a_batch_whose_factors_do_not_fit_is_made_in_parts(device, monkeypatch):
+    shapes = {f"blocks.{n}.weight": (8, 1024) for n in range(40)}
+    base, lora = random_weights(shapes), random_lora(shapes, 64)
+    seen, held = [], GpuLane._held
+    expected = fuse_state_dict(base, [lora], progress=seen.append)
+    room = seen[-1].memory.peak["cpu"] // 3
+
+    def within_room(lane, tensor):
+        if lane.ledger.use().held.get("cpu", 0) + tensor.nbytes > room:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return held(lane, tensor)
+
+    monkeypatch.setattr(GpuLane, "_held", within_room)
+    with collector_paused():  # as on a card, so what a failed try held must go by itself
+        assert_same_tensors(fuse_state_dict(base, [lora]), expected)
+        room = 0
+        with pytest.raises(RefusalError, match="out of memory"):
+            fuse_state_dict(base, [lora])
 
 
 def test_a_device_with_no_room_hands_over_to_the_cpu(run, pretend_gpu, monkeypatch):
