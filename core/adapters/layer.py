@@ -60,6 +60,12 @@ class Layer(NamedTuple):
     def alpha(self) -> float | None:
         return self.numbers.get("alpha", self.config.get("lora_alpha"))
 
+    @property
+    def says_transposed(self) -> bool:
+        """Whether peft's configuration has its weight stored as [in, out]."""
+        is_table = "lora_embedding_A" in self.tensors or "lm_head" in self.name
+        return bool(self.config.get("fan_in_fan_out")) and not is_table
+
     def scale(self, rank: int) -> float:
         if "alpha" in self.numbers:
             return self.numbers["alpha"] / rank

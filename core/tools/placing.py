@@ -45,6 +45,8 @@ def place(
         attached = attach(model, list(zip(entries, matches, strict=True)))
         keys = frozenset(key for patch in attached.patches for key in patch.frame.sources)
         targets = find_targets(attached.model, keys, dialect, job.layout, is_folder=is_folder(job))
+        if dialect == "peft":
+            targets = _as_configured(targets, attached, adapters)
         return Placed(model, entries, matches, attached, targets)
 
     if job.model:
@@ -66,6 +68,31 @@ def place(
     # A family in which no name changes is right whichever is meant.
     unchanged = [each for each in options if all(t.layer in names for t in each.targets)]
     return _only_outcome(unchanged[:1] if unchanged and job.to is None else options, dialect)
+
+
+def _as_configured(
+    targets: Sequence[Target], attached: Attached, adapters: Sequence[Adapter]
+) -> list[Target]:
+    """With no family to say which weights are stored transposed, peft's configuration does."""
+    named = {
+        (index, layer.name)
+        for index, adapter in enumerate(adapters)
+        for layer in adapter.layers
+        if layer.says_transposed
+    }
+    turned = {
+        key
+        for patch in attached.patches
+        if (patch.lora, patch.name) in named
+        for key in patch.frame.sources
+        if attached.model.component_of(key).family is None
+    }
+    return [
+        each._replace(view=each.view.permute((1, 0)), turned=True)
+        if len(each.view.shape) == 2 and not turned.isdisjoint(each.view.sources)
+        else each
+        for each in targets
+    ]
 
 
 def _only_outcome(options: Sequence[Placed], dialect: str) -> Placed:

@@ -113,7 +113,7 @@ def _model(
         if (own := _shapes(layers, with_dots)) not in shapes:
             shapes.append(own)
     role = family.role if family else "denoiser" if any(each.role for each in every) else "other"
-    is_turned = any(each.config.get("fan_in_fan_out") for layers in main for each in layers)
+    is_turned = any(each.says_transposed for layers in main for each in layers)
     if is_turned and not (family and family.transposed):
         raise RefusalError("some may be stored transposed (fan_in_fan_out)")
     if (

@@ -101,8 +101,8 @@ class Place:
         if len(shape) != 2 or not pieces:
             return False
         component = self.naming.component
-        if component.family is None and self.layer.config.get("fan_in_fan_out"):
-            return "lora_embedding_A" not in self.layer.tensors and "lm_head" not in self.name
+        if component.family is None and self.layer.says_transposed:
+            return True
         return component.is_transposed(pieces[0].source)
 
     @property

@@ -5,7 +5,7 @@ import torch
 from peft import LoraConfig, PeftModel
 from safetensors import safe_open
 from safetensors.torch import load_file
-from transformers import OpenAIGPTConfig, OpenAIGPTModel
+from transformers.pytorch_utils import Conv1D
 
 from tensorweld.core import RefusalError
 from tensorweld.core.plan.block_weights import BlockWeights
@@ -275,8 +275,9 @@ def test_a_family_that_knows_none_of_the_layers_is_refused(files):
 
 
 def test_transposed_layers_of_no_family_stay_the_right_way_round(files):
-    model = OpenAIGPTModel(OpenAIGPTConfig(vocab_size=9, n_embd=8, n_layer=1, n_head=2))
-    config = LoraConfig(r=2, target_modules=["attn.c_proj"], fan_in_fan_out=True)
+    model = torch.nn.Sequential()
+    model.add_module("fc", Conv1D(8, 8))
+    config = LoraConfig(r=2, target_modules=["fc"], fan_in_fan_out=True)
     tuned, output = peft_adapter(model, config, files.home / "a"), files.home / "b"
     entries = (LoraEntry(files.home / "a"),)
     with pytest.raises(RefusalError, match=r"transposed.*--model"):
