@@ -155,7 +155,11 @@ def _usable(model: Model, found: Counterparts, merge: Merge, notes: list[str]) -
     ours, other = model.checkpoint.tensors, found.other.checkpoint
     wrong = [k for k, each in found.tensors.items() if not _overlaps(model, k, each.shape)]
     fitting = found.tensors.keys() - set(wrong)
-    if not any(2 * len(fitting.intersection(c.keys)) > len(c.keys) for c in model.components):
+    # Models of two families may well share a VAE or a text encoder.
+    main = model.components[0]
+    has_rival = main.family and found.other.components[0].role == main.role
+    judged = [main] if has_rival else model.components
+    if not any(2 * len(fitting.intersection(c.keys)) > len(c.keys) for c in judged):
         titles = f" ({found.other.title} and {model.title})" if model.title else ""
         raise RefusalError(
             f"only {len(fitting):,} of the {len(ours):,} tensors of {model.checkpoint.name} are "

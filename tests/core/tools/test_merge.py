@@ -8,7 +8,7 @@ from tensorweld.core.plan.block_weights import BlockWeights
 from tests.core.tools.judging import near
 from tests.support.flux import exact_update, flux_shapes, random_lora, random_weights
 from tests.support.measures import assert_accurate, kept_and_noise, same_bits
-from tests.support.models import build, in_layout, state_of
+from tests.support.models import build, in_layout, prefixed, state_of
 
 SHAPES = flux_shapes(1, 2) | {"long.weight": (1100, 1001), "number": ()}
 
@@ -171,3 +171,16 @@ def test_an_fp64_matrix_is_not_passed_off_as_merged(tmp_path):
         "a.weight": 0,
         "b.weight": 0.5,
     }
+
+
+def test_a_shared_vae_does_not_make_two_families_one(files):
+    vae = prefixed("vae.", in_layout(state_of(build("vae")), "native"))
+    models = [
+        files.save(
+            name,
+            prefixed("model.diffusion_model.", in_layout(state_of(build(name)), "native")) | vae,
+        )
+        for name in ("flux1", "sd3")
+    ]
+    with pytest.raises(RefusalError, match="same family"):
+        merge(models, files.out, skip_mismatched=True)
