@@ -26,6 +26,7 @@ from ..plan.recipe import Recipe
 from ..plan.tool_jobs import LORA_DTYPES, Combine, ConvertLora, Extract, LoraJob, Resize
 from ..storage import Checkpoint, FileTensor, InputFile, Stored, WeightSet
 from ..storage.checkpoint import ADAPTER_CONFIG, ADAPTER_STEM
+from ..storage.folders import PICKLE_SUFFIXES
 from ..storage.json_files import json_bytes
 from ..storage.staging import Destination
 from ..storage.tensors import quantised_within
@@ -126,7 +127,8 @@ def _destination(lora: LoraFile, size: int) -> Destination:
     job = lora.job
     if job.output is None:
         raise RefusalError("the job has no output", remedy="Choose where to write it.")
-    if job.output.suffix.lower() == ".gguf" or (is_folder(job) and lora.dialect != "peft"):
+    is_other_format = job.output.suffix.lower() in (".gguf", *PICKLE_SUFFIXES)
+    if is_other_format or (is_folder(job) and lora.dialect != "peft"):
         raise RefusalError(
             f"a {lora.dialect} LoRA is a safetensors file",
             file=job.output,

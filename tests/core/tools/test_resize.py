@@ -94,8 +94,16 @@ def test_tensors_that_are_carried_along_count_as_no_layer(files, dry_run):
 def test_a_full_lokr_beside_resized_layers_keeps_its_scale(files):
     model = files.save("base", {"a.weight": torch.zeros(8, 8), "b.weight": torch.zeros(8, 8)})
     lokr = {"lokr_w1": torch.randn(2, 2), "lokr_w2": torch.randn(4, 4), "alpha": torch.tensor(64.0)}
-    slots = {f"lycoris_a.{slot}": each for slot, each in lokr.items()} | factors("lycoris_b", 8, 8)[0]
+    slots = {f"lycoris_a.{slot}": each for slot, each in lokr.items()} | factors("lycoris_b", 8, 8)[
+        0
+    ]
     lora = files.save("a", slots, {"ss_network_dim": "16", "ss_network_args": '{"rs_lora": true}'})
     resize(Resize(lora=lora, rank=1, output=files.out))
     expected = 4 * torch.kron(lokr["lokr_w1"], lokr["lokr_w2"])
     torch.testing.assert_close(files.fused(model, files.out)["a.weight"], expected)
+
+
+def test_a_torch_files_name_is_refused_before_the_work(files):
+    peft_lora(build("llama")).save_pretrained(files.home / "big", save_embedding_layers=False)
+    with pytest.raises(RefusalError, match="is a safetensors file"):
+        resize(Resize(lora=files.home / "big", rank=1, output=files.home / "a.pt"), dry_run=True)
