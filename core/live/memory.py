@@ -137,7 +137,7 @@ def is_plain(tensor: object) -> bool:
     """Whether its memory holds its values. Kernels and copies go by addresses alone."""
     return (
         isinstance(tensor, torch.Tensor)
-        and type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        and type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__  # pyright: ignore[reportAttributeAccessIssue]
         and tensor.layout is torch.strided
         and not (torch.nn.parameter.is_lazy(tensor) or tensor.is_conj() or tensor.is_neg())
     )
