@@ -22,11 +22,12 @@ from ..plan.patches import role_strengths
 from ..plan.plan import Plan
 from ..plan.planner import LoraSource, Strength, make_plan
 from ..plan.recipe import LoraEntry, Recipe
-from ..storage import AssembledTensor, Checkpoint, FileTensor, InputFile, MemoryTensor, Stored
-from ..storage.tensors import quantised_within
+from ..storage import Checkpoint
 from .jobs import LiveOptions, StateDict, fill, fits, open_job, output_layouts
-from .memory import check_plain, move, new_tensor, overlapping
+from .memory import move, new_tensor, overlapping
 from .originals import Originals
+from .parameters import check_held, check_separate, tensors_of
+from .saved import check_unchanged, files_of, still_saved
 
 
 def fuse_module(
@@ -73,7 +74,7 @@ class FusedModule:
         module, options = self._module, self._options
         self._recipe, stack = open_job(loras, options)
         self._entries = tuple(entry for entry, _ in stack)
-        self._own = _tensors_of(module)
+        self._own = tensors_of(module)
         live = Model.of(Checkpoint.from_state_dict(self._own))
         self._matches = [match_adapter(live, adapter) for _, adapter in stack]
 
@@ -83,8 +84,8 @@ class FusedModule:
         recipe = replace(self._recipe, loras=self._entries if uses_all else at_one)
         widest = make_plan(recipe, live, self._matches)
         self._keys = _rewritten(widest, self._own)
-        _check_separate(module, self._keys)
-        _check_held(module, {key: t for key, t in self._own.items() if key in self._keys})
+        check_separate(module, self._keys)
+        check_held(module, {key: t for key, t in self._own.items() if key in self._keys})
         self._types = {key: self._own[key].dtype for key in self._keys & self._own.keys()}
         # An adapter changes one layer, so a weight that another layer shares is set aside.
         self._untied = self._keys & set().union(*overlapping(self._own))
@@ -94,8 +95,8 @@ class FusedModule:
             k: t for k, t in self._own.items() if k in self._keys and k not in self._untied
         }
         saved = open_model(Path(checkpoint).absolute()) if checkpoint else None
-        self._on_disk = _still_saved(live, overwritten, saved) if saved else {}
-        self._saved_in = set().union(*map(_files_of, self._on_disk.values()))
+        self._on_disk = still_saved(live, overwritten, saved) if saved else {}
+        self._saved_in = set().union(*map(files_of, self._on_disk.values()))
         self._untouched = dict(self._own)
         unsaved = {key: t for key, t in overwritten.items() if key not in self._on_disk}
         self._originals = Originals(unsaved, keep_on_device)
@@ -123,7 +124,7 @@ class FusedModule:
             )
         self._follow_module()
         # Undoing a change that fails halfway would need the same files.
-        _check_unchanged(self._saved_in.union(*(m.adapter.checkpoint.files for m in self._matches)))
+        check_unchanged(self._saved_in.union(*(m.adapter.checkpoint.files for m in self._matches)))
         self._apply(self._plan(tuple(map(_with_strength, self._entries, strengths))))
 
     def restore(self) -> None:
@@ -131,7 +132,7 @@ class FusedModule:
         if not self._is_fused:
             return
         self._follow_module()
-        _check_unchanged(self._saved_in)
+        check_unchanged(self._saved_in)
         self._write(make_plan(Recipe(), self._original(), []), {})
         self._is_fused = False
 
@@ -171,7 +172,7 @@ class FusedModule:
 
     def _follow_module(self) -> None:
         """Moving a module replaces its buffers, and offloading or reloading it its parameters."""
-        current = _tensors_of(self._module)
+        current = tensors_of(self._module)
         for key, dtype in self._types.items():
             tensor = current.get(key)
             if (
@@ -191,7 +192,7 @@ class FusedModule:
 
     def _write(self, plan: Plan, options: LiveOptions) -> None:
         layouts = output_layouts(plan)
-        current = _tensors_of(self._module) if self._swapped else {}
+        current = tensors_of(self._module) if self._swapped else {}
         targets, swapped = {}, {}
         for key in (key for key in layouts if key in self._keys):
             own = self._own.get(key)
@@ -228,14 +229,6 @@ class FusedModule:
         setattr(owner, name, tensor)
 
 
-def _tensors_of(module: torch.nn.Module) -> StateDict:
-    return {
-        key: tensor
-        for key, tensor in module.state_dict(keep_vars=True).items()
-        if isinstance(tensor, torch.Tensor) and not torch.nn.parameter.is_lazy(tensor)
-    }
-
-
 def _with_strength(entry: LoraEntry, strength: Strength) -> LoraEntry:
     given = dict(strength) if isinstance(strength, Mapping) else {"*": strength}
     return replace(entry, strength=float(given.pop("*", 1)), component_strengths=given)
@@ -248,97 +241,8 @@ def _rewritten(plan: Plan, own: StateDict) -> set[str]:
     return {*(stored for key in plan.changed_by() for stored in plan.layer(key)), *resized}
 
 
-def _check_separate(module: torch.nn.Module, keys: Iterable[str]) -> None:
-    names: dict[tuple[int, str], str] = {}
-    layers = dict(module.named_modules(remove_duplicate=False))
-    for key in sorted(keys):
-        path, _, name = key.rpartition(".")
-        try:
-            layer = layers[path] if path in layers else module.get_submodule(path)
-        except AttributeError:
-            raise _not_held(key) from None
-        if (other := names.setdefault((id(layer), name), key)) != key:
-            raise RefusalError(
-                f"{other} and {key} belong to one layer that is used twice, so they cannot differ",
-                remedy="Give the module a copy of that layer under one of the names.",
-            )
-
-
-def _check_held(module: torch.nn.Module, tensors: StateDict) -> None:
-    """A state dict may hand out copies, and fusing into those would change nothing."""
-    check_plain(tensors)
-    doubtful = {key: t for key, t in tensors.items() if not isinstance(t, torch.nn.Parameter)}
-    again = _tensors_of(module) if doubtful else {}
-    for key, tensor in doubtful.items():
-        if again[key].data_ptr() != tensor.data_ptr():
-            raise _not_held(key)
-
-
-def _not_held(key: str) -> RefusalError:
-    return RefusalError(
-        f"{key} is in the module's state dict, but the module holds no such tensor",
-        remedy="Use fuse_state_dict, and load its result into the module.",
-    )
-
-
-def _files_of(tensor: Stored) -> set[InputFile]:
-    if isinstance(tensor, AssembledTensor):
-        return set().union(*map(_files_of, tensor.parts.values()))
-    return {tensor.file} if isinstance(tensor, FileTensor) else set()
-
-
-def _check_unchanged(files: Iterable[InputFile]) -> None:
-    for file in files:
-        if InputFile.at(file.path) != file:
-            raise file.changed()
-
-
 def _check_finite(adapter: Checkpoint) -> None:
     with closing(CpuLane(Ledger())) as lane:
         for key, tensor in adapter.tensors.items():
             if tensor.dtype.is_weight:
                 load_adapter_tensor(lane, key, tensor)
-
-
-def _still_saved(model: Model, tensors: StateDict, saved: Model) -> dict[str, Stored]:
-    """The checkpoint's counterparts that have the very bits of these tensors.
-
-    The module may have been changed since it was loaded, and restoring must be exact.
-    """
-    live = model.checkpoint.tensors
-    plain = (key for key in tensors if isinstance(live.get(key), MemoryTensor))
-    found = {key: each for key in plain if (each := _counterpart(key, model, saved))}
-    if not found:
-        return {}
-    reading = make_plan(Recipe(), Model.of(Checkpoint(None, found)), [])
-
-    def is_same(key: str) -> bool:
-        tensor = tensors[key].detach().contiguous()
-        read = torch.empty_like(tensor)
-        fill(reading, {key: read}, {})
-        return torch.equal(read.view(-1).view(torch.uint8), tensor.view(-1).view(torch.uint8))
-
-    return {key: each for key, each in found.items() if is_same(key)}
-
-
-def _counterpart(key: str, model: Model, saved: Model) -> Stored | None:
-    """The checkpoint's tensor for a key of the module, in whichever layout it is."""
-    ours, wanted, stored = (
-        model.component_of(key),
-        model.checkpoint.tensors[key],
-        saved.checkpoint.tensors,
-    )
-    relatives = (each for each in saved.components if ours.family and each.family is ours.family)
-    views = (each.view(ours.layout).get(key.removeprefix(ours.prefix)) for each in relatives)
-    candidates = [
-        stored.get(key),
-        *(AssembledTensor(view, {s: stored[s] for s in view.sources}) for view in views if view),
-    ]
-    for each in candidates:
-        if (
-            each
-            and (each.shape, each.dtype) == (wanted.shape, wanted.dtype)
-            and not quantised_within(each)
-        ):
-            return each
-    return None
