@@ -21,7 +21,7 @@ from .families import Model
 from .plan.block_presets import read_weights
 from .plan.block_weights import NO_WEIGHTS, BlockWeights
 from .plan.mapping import read_program
-from .plan.model_edits import Components, Merge, MergeEntry
+from .plan.model_edits import Components, Merge, MergeEntry, as_names
 from .plan.plan import Plan
 from .plan.planner import LoraSource, open_stack, plan_recipe
 from .plan.recipe import AoaSource, Recipe, Resources, Sharding
@@ -57,7 +57,7 @@ class WriteOptions(RunOptions, total=False):
     """`metadata` sets entries, and removes those that are None."""
 
     dtype: str
-    keep_wide: Sequence[str]
+    keep_wide: str | Sequence[str]
     rounding: str
     seed: int
     layout: str | None
@@ -67,7 +67,7 @@ class WriteOptions(RunOptions, total=False):
     shard_axes: Mapping[str, int | None]
     metadata: Mapping[str, str | None]
     take: Mapping[str, Location]
-    strip: Iterable[str]
+    strip: str | Iterable[str]
     only: str | None
     component_dtypes: Mapping[str, str]
 
@@ -246,7 +246,7 @@ def _recipe(model: Location, output: Location, options: WriteOptions) -> Recipe:
         layout=options.get("layout"),
         aoa=aoa if aoa is None or isinstance(aoa, AoaSource) else read_program(Path(aoa)),
         dtype=dtype_label(options.get("dtype")),
-        keep_wide=tuple(options.get("keep_wide", ())),
+        keep_wide=as_names(options.get("keep_wide", ())),
         rounding=options.get("rounding", "auto").lower(),
         seed=options.get("seed", 0),
         max_shard_size=as_size(options.get("max_shard_size")),
@@ -256,7 +256,7 @@ def _recipe(model: Location, output: Location, options: WriteOptions) -> Recipe:
         metadata=dict(options.get("metadata", {})),
         components=Components.of(
             options.get("take", {}),
-            options.get("strip", ()),
+            as_names(options.get("strip", ())),
             options.get("only"),
             options.get("component_dtypes", {}),
         ),

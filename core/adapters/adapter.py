@@ -80,6 +80,9 @@ class Adapter:
 def open_adapter(source: str | PathLike[str] | Mapping[str, Any]) -> Adapter:
     """Open a file, a peft folder or a state dict."""
     if isinstance(source, Mapping):
+        from ..storage.plain import check_plain  # which imports torch
+
+        check_plain(source)
         return adapter_from(Checkpoint.from_state_dict(source))
     return adapter_from(open_checkpoint(source))
 

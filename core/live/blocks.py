@@ -25,6 +25,7 @@ from ..plan.casting import FLOAT_TYPES, matches
 from ..plan.plan import Plan
 from ..plan.planner import LoraSource, plan_recipe
 from ..storage import Checkpoint
+from ..storage.plain import check_plain
 from .jobs import (
     Layouts,
     LiveOptions,
@@ -34,7 +35,7 @@ from .jobs import (
     output_layouts,
     wait_for_gpus,
 )
-from .memory import ALIGNMENT, allocate, check_place, check_plain, pinned_bytes
+from .memory import ALIGNMENT, allocate, check_place, pinned_bytes
 
 Index = int | tuple[str, int]
 

@@ -15,10 +15,10 @@ from ..adapters import Adapter
 from ..dtypes import dtype_label
 from ..engine.in_memory import TensorFiller
 from ..engine.workers import Monitor, Progress
+from ..plan.model_edits import as_names
 from ..plan.plan import Plan
 from ..plan.planner import LoraSource, open_stack
 from ..plan.recipe import LoraEntry, Recipe, Resources
-from .memory import check_plain
 
 StateDict = dict[str, torch.Tensor]
 Layouts = dict[str, tuple[tuple[int, ...], torch.dtype]]
@@ -27,7 +27,7 @@ Layouts = dict[str, tuple[tuple[int, ...], torch.dtype]]
 class LiveOptions(TypedDict, total=False):
     rounding: str
     seed: int
-    keep_wide: Sequence[str]
+    keep_wide: str | Sequence[str]
     skip_absent: bool
     skip_unmatched: bool
     progress: Callable[[Progress], object] | None
@@ -44,7 +44,7 @@ def open_job(
         raise TypeError(f"unexpected option {min(unknown)!r}")
     recipe = Recipe(
         dtype=dtype_label(dtype),
-        keep_wide=tuple(options.get("keep_wide", ())),
+        keep_wide=as_names(options.get("keep_wide", ())),
         rounding=options.get("rounding", "auto"),
         seed=options.get("seed", 0),
         resources=Resources(device=str(device or "auto")),
@@ -61,10 +61,7 @@ def _lasting(given: Any) -> Any:
     """Handles and streams read their files again, perhaps from another working folder."""
     if isinstance(given, tuple | list):
         return _lasting(given[0]), *given[1:]
-    if isinstance(given, Mapping):
-        check_plain(given)
-        return given
-    return Path(given).absolute()
+    return given if isinstance(given, Mapping) else Path(given).absolute()
 
 
 def output_layouts(plan: Plan) -> Layouts:

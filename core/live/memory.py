@@ -17,6 +17,7 @@ from ..engine.devices import available_devices
 from ..engine.ledger import HOST, PINNED
 from ..errors import RefusalError
 from ..storage.direct import PAGE
+from ..storage.plain import check_plain
 
 Holder = torch.Tensor | Mapping[str, torch.Tensor] | torch.nn.Module
 _Holder = TypeVar("_Holder", bound=Holder)
@@ -131,27 +132,6 @@ def overlapping(tensors: Mapping[str, torch.Tensor]) -> list[set[str]]:
         groups[-1].add(name)
         end = max(end, stop)
     return [group for group in groups if len(group) > 1]
-
-
-def is_plain(tensor: object) -> bool:
-    """Whether its memory holds its values. Kernels and copies go by addresses alone."""
-    return (
-        isinstance(tensor, torch.Tensor)
-        and type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__  # pyright: ignore[reportAttributeAccessIssue]
-        and tensor.layout is torch.strided
-        and not (torch.nn.parameter.is_lazy(tensor) or tensor.is_conj() or tensor.is_neg())
-    )
-
-
-def check_plain(tensors: Mapping[str, Any]) -> None:
-    for name, tensor in tensors.items():
-        if not is_plain(tensor):
-            is_sparse = getattr(tensor, "is_sparse", False)
-            what = "sparse" if is_sparse else f"a {type(tensor).__name__}"
-            raise RefusalError(
-                f"{name} is {what}, and does not hold its values in plain memory",
-                remedy="Leave it out, or dequantise, gather or clone it into an ordinary tensor.",
-            )
 
 
 def _tensors(holder: Holder) -> Iterable[torch.Tensor]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import closing
 from dataclasses import replace
 from os import PathLike
@@ -20,8 +20,8 @@ from ..families import Model, open_model
 from ..plan.match import match_adapter
 from ..plan.patches import role_strengths
 from ..plan.plan import Plan
-from ..plan.planner import LoraSource, Strength, make_plan
-from ..plan.recipe import LoraEntry, Recipe
+from ..plan.planner import LoraSource, make_plan
+from ..plan.recipe import LoraEntry, Recipe, Strength
 from ..storage import Checkpoint
 from .jobs import LiveOptions, StateDict, fill, fits, open_job, output_layouts
 from .memory import move, new_tensor, overlapping
@@ -80,7 +80,7 @@ class FusedModule:
 
         # Everything that some strength could change, so that a strength of 0 can be raised later.
         uses_all = all(all(role_strengths(entry).values()) for entry in self._entries)
-        at_one = tuple(_with_strength(entry, 1) for entry in self._entries)
+        at_one = tuple(entry.with_strength(1) for entry in self._entries)
         recipe = replace(self._recipe, loras=self._entries if uses_all else at_one)
         widest = make_plan(recipe, live, self._matches)
         self._keys = _rewritten(widest, self._own)
@@ -125,7 +125,7 @@ class FusedModule:
         self._follow_module()
         # Undoing a change that fails halfway would need the same files.
         check_unchanged(self._saved_in.union(*(m.adapter.checkpoint.files for m in self._matches)))
-        self._apply(self._plan(tuple(map(_with_strength, self._entries, strengths))))
+        self._apply(self._plan(tuple(map(LoraEntry.with_strength, self._entries, strengths))))
 
     def restore(self) -> None:
         """Put back the original weights, bit for bit. `set_strengths` fuses again."""
@@ -227,11 +227,6 @@ class FusedModule:
             with torch.inference_mode(tensor.is_inference()):
                 tensor = torch.nn.Parameter(tensor, requires_grad=False)
         setattr(owner, name, tensor)
-
-
-def _with_strength(entry: LoraEntry, strength: Strength) -> LoraEntry:
-    given = dict(strength) if isinstance(strength, Mapping) else {"*": strength}
-    return replace(entry, strength=float(given.pop("*", 1)), component_strengths=given)
 
 
 def _rewritten(plan: Plan, own: StateDict) -> set[str]:

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 import torch
 
 from ..errors import RefusalError
+from ..storage.plain import check_plain
 from .jobs import StateDict
-from .memory import check_plain
 
 
 def tensors_of(module: torch.nn.Module) -> StateDict:

@@ -14,8 +14,9 @@ from ..errors import RefusalError
 from ..families import Model
 from ..plan.planner import LoraSource, plan_recipe
 from ..storage import Checkpoint
+from ..storage.plain import check_plain, is_plain
 from .jobs import Layouts, LiveOptions, StateDict, fill, fits, open_job, output_layouts
-from .memory import check_plain, is_plain, new_tensor, overlapping
+from .memory import new_tensor, overlapping
 
 
 def fuse_state_dict(

@@ -66,3 +66,8 @@ class Components:
             only and only.lower(),
             {role.lower(): dtype.lower() for role, dtype in dtypes.items()},
         )
+
+
+def as_names(given: str | Iterable[str]) -> tuple[str, ...]:
+    """One name or pattern may come bare, and must not be read letter by letter."""
+    return (given,) if isinstance(given, str) else tuple(given)

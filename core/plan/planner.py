@@ -28,15 +28,11 @@ from .merging import Merged, merge_patches
 from .outputs import lay_out
 from .patches import Patch, attach
 from .plan import Plan
-from .recipe import LAYOUTS, ROUNDINGS, LoraEntry, Recipe
+from .recipe import LAYOUTS, ROUNDINGS, LoraEntry, Recipe, Strength
 
 Lora = str | PathLike[str] | Mapping[str, Any]
-Strength = float | Mapping[str, float]
 LoraSource = Lora | tuple[Lora, Strength] | tuple[Lora, Strength, BlockWeights | str]
-"""A path or state dict, alone, with a strength, or with block weights as well.
-
-Strengths by component name "*" for the rest.
-"""
+"""A path or state dict, alone, with a strength, or with block weights as well."""
 
 
 def open_stack(
@@ -48,16 +44,13 @@ def open_stack(
     for number, given in enumerate(loras, 1):
         source, strength, *more = given if isinstance(given, tuple | list) else (given, 1.0)
         [weights] = more or [NO_WEIGHTS]
-        strengths = dict(strength) if isinstance(strength, Mapping) else {"*": strength}
         entry = LoraEntry(
             Path(f"LoRA {number}" if isinstance(source, Mapping) else source),
-            float(strengths.pop("*", 1.0)),
             skip_absent=skip_absent,
             skip_unmatched=skip_unmatched,
-            component_strengths=strengths,
             block_weights=read_weights(weights) if isinstance(weights, str) else weights,
         )
-        stack.append((entry, open_adapter(source)))
+        stack.append((entry.with_strength(strength), open_adapter(source)))
     return stack
 
 

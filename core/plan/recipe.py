@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import isfinite
 from pathlib import Path
 
@@ -14,6 +14,9 @@ from .model_edits import Components, Merge
 LAYOUTS = ("native", "diffusers")
 ROUNDINGS = ("auto", "nearest", "stochastic", "best")
 DEFAULT_MEMORY = 600_000_000
+
+Strength = float | Mapping[str, float]
+"""One number, or one for each component, with "*" for the rest."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +33,10 @@ class LoraEntry:
     skip_unmatched: bool = False
     component_strengths: Mapping[str, float] = field(default_factory=dict)
     block_weights: BlockWeights = NO_WEIGHTS
+
+    def with_strength(self, strength: Strength) -> LoraEntry:
+        given = dict(strength) if isinstance(strength, Mapping) else {"*": strength}
+        return replace(self, strength=float(given.pop("*", 1)), component_strengths=given)
 
     def check_strengths(self) -> None:
         for strength in (self.strength, *self.component_strengths.values()):

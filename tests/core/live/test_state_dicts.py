@@ -64,6 +64,16 @@ def test_loras_in_files_give_what_they_give_in_memory(device, most, tmp_path, mo
         assert_same_tensors(from_files, fuse_state_dict(base, [loras[n] for n in order]))
 
 
+def test_a_bare_pattern_is_one_pattern(tmp_path):
+    base, paths = random_weights(SHAPES), (tmp_path / "m.safetensors", tmp_path / "o.safetensors")
+    save_file(base, paths[0])
+    listed = fuse_state_dict(base, [STYLE], "fp8", keep_wide=["*qkv*"])
+    assert any(tensor.dtype is torch.float8_e4m3fn for tensor in listed.values())
+    assert_same_tensors(fuse_state_dict(base, [STYLE], "fp8", keep_wide="*qkv*"), listed)
+    fuse(paths[0], [STYLE], paths[1], dtype="fp8", keep_wide="*qkv*")
+    assert_same_tensors(load_file(paths[1]), listed)
+
+
 def test_untouched_tensors_of_any_type_keep_their_bits(device):
     noise = torch.randint(256, (4096,), generator=torch.Generator().manual_seed(0)).byte()
     types = (torch.bfloat16, torch.float16, torch.float32, torch.float64, torch.float8_e5m2)
