@@ -20,7 +20,7 @@ from ..state.session import Topic
 from ..state.uses import Use, title_of, uses_of
 from ..state.wording import refusal_message
 from ..theme import colours
-from .controls import Choice, NumberBox, line_edit
+from .controls import Choice, NumberBox, RecipeLine
 from .equaliser import Equaliser
 from .lazy import Page
 from .messages import MessageList
@@ -56,7 +56,7 @@ class BlocksPanel(Page):
         self.lora.setMaximumWidth(220)
         self.readout, self.hint, self.problems = Label(_HOW, tone="muted"), Hint(), MessageList()
         self.equaliser = Equaliser()
-        self.text = line_edit(
+        self.text = RecipeLine(
             "Block weights as text", "Paste a list such as 1,0,0,1,… or type rules such as mlp=0.5"
         )
         self.presets = menu_button("Presets", "caret-down", self._preset_entries)
@@ -67,7 +67,7 @@ class BlocksPanel(Page):
                 "quiet",
                 tip="Set every block to 0, then draw those to keep",
             ),
-            button("Reset", lambda: self._set(NO_WEIGHTS), "quiet"),
+            button("Reset", self._reset, "quiet"),
             self.presets,
         )
         self._form = QFormLayout(horizontalSpacing=8, verticalSpacing=3)
@@ -81,7 +81,7 @@ class BlocksPanel(Page):
         self.lora.chosen.connect(self.show_lora)
         self.equaliser.drawn.connect(self._draw)
         self.equaliser.pointed.connect(lambda text: self.readout.setText(text or _HOW))
-        self.text.textEdited.connect(self._typed)
+        self.text.typed.connect(self._typed)
         self.watch(self.retint, Topic.RECIPE, Topic.INPUTS)
 
     def show_lora(self, use: Use) -> None:
@@ -129,8 +129,7 @@ class BlocksPanel(Page):
         values = curve | dict(blocks.layer_rules(weights))
         for selector, box in self.boxes.items():
             box.show_value(values.get(selector, 1.0))
-        if not (self.text.isModified() and self.text.hasFocus()):
-            self.text.setText(str(entry.block_weights))
+        if self.text.show_value(str(entry.block_weights)):
             self.text.setCursorPosition(0)
             self._attempt(lambda: blocks.check(entry.block_weights))
 
@@ -157,6 +156,10 @@ class BlocksPanel(Page):
     def _draw(self, changes: Mapping[str, float]) -> None:
         self._set(self._blocks.with_curve(self._weights, changes))
 
+    def _reset(self) -> None:
+        self._set(NO_WEIGHTS)
+        self.show_lora(self._use)
+
     def _silence(self) -> None:
         self.text.setModified(False)
         self._draw({"all": 0.0})
@@ -174,7 +177,6 @@ class BlocksPanel(Page):
             self._blocks.check(weights := read_weights(text))
             self._set(weights)
 
-        self.text.setModified(True)
         self._attempt(apply)
 
     def _attempt(self, action: Callable[[], object]) -> None:

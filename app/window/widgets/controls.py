@@ -68,6 +68,34 @@ class SearchBox(_Line):
         self._glass.setIcon(icon("magnifying-glass"))
 
 
+class RecipeLine(_Line):
+    """Text for a part of the recipe, which may word it differently or not take it at all."""
+
+    typed = Signal(str)
+
+    def __init__(self, name: str, placeholder: str) -> None:
+        super().__init__(name, placeholder)
+        self._value = ""
+        self._is_typing = False
+        self.textEdited.connect(self._typed)
+
+    def show_value(self, value: str) -> bool:
+        """Whether it is shown. What is being typed stays until something else changes the value."""
+        is_same, self._value = value == self._value, value
+        if self._is_typing or (is_same and self.isModified() and self.hasFocus()):
+            return False
+        if value != self.text():
+            self.setText(value)
+        self.setModified(False)
+        return True
+
+    def _typed(self, text: str) -> None:
+        self.setModified(True)
+        self._is_typing = True
+        self.typed.emit(text)
+        self._is_typing = False
+
+
 class NumberBox(_Line):
     """Takes any number. With a placeholder it may be left empty, which is None."""
 

@@ -17,7 +17,7 @@ from ..link import Link
 from ..state.model_edits import METHODS, with_method, with_model
 from ..state.session import Topic
 from ..state.wording import plain_tip
-from .controls import Choice, FileBox, NumberBox, Tick, line_edit
+from .controls import Choice, FileBox, NumberBox, RecipeLine, Tick
 from .lazy import Page
 from .parts import (
     STRETCH,
@@ -43,7 +43,7 @@ class MergeRow(QFrame):
         name = Label(path.name)
         name.setToolTip(plain_tip(str(path)))
         self.weight = NumberBox(f"Weight of {path.name}", placeholder="auto")
-        self.blocks = line_edit(f"Block weights of {path.name}", "Block weights (optional)")
+        self.blocks = RecipeLine(f"Block weights of {path.name}", "Block weights (optional)")
         self.remove = button("", remove, "link", "x", "Remove")
         layout = row(
             name,
@@ -57,12 +57,12 @@ class MergeRow(QFrame):
         layout.setStretchFactor(self.blocks, 1)
         self.setLayout(layout)
         self.weight.edited.connect(lambda weight: edit(weight=weight))
-        self.blocks.textEdited.connect(self._typed)
+        self.blocks.typed.connect(self._typed)
 
     def show_entry(self, entry: MergeEntry) -> None:
         self.weight.show_value(entry.weight)
-        if not self.blocks.hasFocus():
-            styled(self.blocks, tone="").setText(str(entry.blocks))
+        if self.blocks.show_value(str(entry.blocks)):
+            styled(self.blocks, tone="").setToolTip("")
 
     def _typed(self, text: str) -> None:
         problem = ""

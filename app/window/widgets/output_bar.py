@@ -22,7 +22,7 @@ from ..state.session import Session, Topic
 from ..state.status import Status, describe_status, queue_message
 from ..state.wording import fidelity_text, plain_tip
 from ..theme import colours
-from .controls import Choice, line_edit
+from .controls import Choice, RecipeLine
 from .messages import ToneIcon
 from .options import Options
 from .parts import Label, Paragraph, button, column, delay, framed, replace_widgets, row, styled
@@ -67,7 +67,7 @@ class OutputBar(QFrame):
         styled(self, role="panel")
         session = self._session = link.session
         self.status: Status = describe_status(session)
-        self.path = line_edit("Output", "A .safetensors file, or a folder")
+        self.path = RecipeLine("Output", "A .safetensors file, or a folder")
         self.dtype = Choice("Type", _FIDELITY_TIP)
         self.dtype.setItemDelegate(_ForecastColumn(self.dtype, session))
         self.dtype.view().setMinimumWidth(300)
@@ -98,7 +98,7 @@ class OutputBar(QFrame):
         self.settings = framed(settings)
         self.setLayout(column(self.settings, state, spacing=10, margins=(14, 10, 12, 10)))
 
-        self.path.textEdited.connect(self._typed)
+        self.path.typed.connect(session.edit_output)
         self.path.editingFinished.connect(self._finish_typing)
         self.dtype.chosen.connect(lambda dtype: session.edit(dtype=dtype))
         self.dtype.opening.connect(lambda: session.forecasts.make(every_dtype=True))
@@ -122,8 +122,7 @@ class OutputBar(QFrame):
 
     def _show_choices(self) -> None:
         recipe, opened = self._session.recipe, self._session.inputs.model
-        if not self.path.isModified() or not self.path.hasFocus():
-            self._finish_typing()
+        self.path.show_value(str(recipe.output or ""))
         self.dtype.offer(((dtype, dtype) for dtype in DTYPES), recipe.dtype)
         self.rounding.offer(((name, name) for name in ROUNDINGS), recipe.rounding)
         family = opened.model.components[0].family if opened else None
@@ -160,14 +159,9 @@ class OutputBar(QFrame):
             self.progress.setValue(round(1000 * job.progress.fraction))
             self.text.setText(queue_message(self._session).text)
 
-    def _typed(self, text: str) -> None:
-        self.path.setModified(True)
-        self._session.edit_output(text)
-
     def _finish_typing(self) -> None:
-        if (text := str(self._session.recipe.output or "")) != self.path.text():
-            self.path.setText(text)
         self.path.setModified(False)
+        self.path.show_value(str(self._session.recipe.output or ""))
 
     def _browse(self) -> None:
         option = QFileDialog.Option.DontConfirmOverwrite

@@ -1,0 +1,62 @@
+"""What the window shows is what a job would use, whatever changed it."""
+
+import pytest
+import torch
+from PySide6.QtWidgets import QLabel, QWidget
+
+from tensorweld.core.plan.model_edits import Merge, MergeEntry
+from tests.app.window.driving import (
+    PATIENCE,
+    choose,
+    click,
+    command,
+    drop,
+    fill_in,
+    page,
+    press,
+    run_tool,
+    settle,
+    text_of,
+    type_into,
+)
+from tests.app.window.results import QKV, fuse
+
+
+def test_the_output_box_gives_way_to_other_edits(window, flux, save):
+    drop(window, flux.model, flux.loras[0])
+    box = window.output_bar.path
+    suggested = box.text()
+    type_into(window, box, taken := save("taken", {}).name)
+    assert box.text() == taken
+    press(window, "Use a new name")
+    assert box.text() == suggested == str(window.session.recipe.output)
+    type_into(window, box, "mine.safetensors")
+    command(window, "Undo")
+    assert box.text() == str(window.session.recipe.output) == suggested
+
+
+@pytest.mark.parametrize("way", ["reset", "reset a faulty list", "undo", "remove"])
+def test_typed_block_weights_give_way_to_other_edits(window, flux, way):
+    drop(window, flux.model, *flux.loras)
+    panel = page(window, "blocks")
+    type_into(window, panel.text, typed := "?" if "faulty" in way else "0.5, 0,0,0")
+    assert panel.text.text() == typed
+    if way == "undo":
+        command(window, "Undo")
+    elif way == "remove":
+        window.session.remove_lora(flux.loras[0])
+    else:
+        press(window, "Reset")
+    assert not window.session.recipe.loras[0].block_weights
+    assert not panel.text.text() and not panel.problems.messages
+
+
+def test_a_merges_typed_block_weights_give_way_to_undo(window, flux, save, clock):
+    drop(window, flux.model)
+    window.session.edit(merge=Merge(models=(MergeEntry(save("other", flux.weights)),)))
+    clock.seconds += 5
+    box = page(window, "merge").rows[0].blocks
+    type_into(window, box, "mlp=0.50")
+    assert box.text() == "mlp=0.50"
+    command(window, "Undo")
+    assert not window.session.recipe.merge.models[0].blocks and not box.text()
