@@ -15,7 +15,7 @@ from ..state.maps import scale_top
 from ..state.requests import Request
 from ..state.session import Topic
 from ..state.tensors import TITLES, Window, tensor_faults, tensor_figures
-from ..state.wording import joined, refusal_message
+from ..state.wording import Message, joined, refusal_message
 from ..theme import colours, translucent
 from .heat import Legend
 from .lazy import Page
@@ -24,12 +24,15 @@ from .parts import STRETCH, Hint, Label, button, column, framed, replace_widgets
 from .picture import Picture
 from .plot import Plot
 
+_NO_RESULT = Message("muted", "The job cannot run as it is set, so it has no result to show.")
+
 
 class TensorPanel(Page):
     def __init__(self, link: Link) -> None:
         super().__init__(link)
         self._key: str | None = None
         self._answer: tuple[TensorView, Window] | None = None
+        self._chosen, self._has_result = 0, True
         self.switches = QButtonGroup(self)
         for position, quantity in enumerate(QUANTITIES):
             self.switches.addButton(switch := button(TITLES[quantity], None, "quiet"), position)
@@ -52,7 +55,7 @@ class TensorPanel(Page):
             )
         )
         self.setLayout(column(self._body, self.hint, margins=(10, 6, 12, 10)))
-        self.switches.idClicked.connect(self.retint)
+        self.switches.idClicked.connect(self._choose)
         self.picture.moved.connect(self._ask)
         self.picture.pointed.connect(self._read_out)
         self.watch(self._follow, Topic.SELECTION, Topic.PREVIEW)
@@ -62,13 +65,19 @@ class TensorPanel(Page):
         slices = self.session.preview.slices
         return slices.plan if slices else None
 
+    def _choose(self, position: int) -> None:
+        self._chosen = position
+        self.retint()
+
     def _follow(self) -> None:
         plan, selected = self._plan, self.session.selection.outputs
         keys = (key for key in plan.tensors if key in selected) if plan else ()
         key = max(keys, key=lambda key: len(plan.tensors[key].shape) if plan else 0, default=None)
         if not (plan and key and all(shape := matrix_shape(plan.tensors[key].shape))):
             self.session.requests.cancel("tensor")
-            self._say("Select a tensor in the list, or a cell of the impact map.")
+            is_refused = not plan and self.session.preview.refusal
+            how = "Select a tensor in the list, or a cell of the impact map."
+            self._say(_NO_RESULT.text if is_refused else how)
             return
         if (key, shape) != (self._key, self.picture.part.shape):
             self._say("Reading…")
@@ -82,6 +91,8 @@ class TensorPanel(Page):
 
     def _ask(self, *, complete: bool = False) -> None:
         plan, key, part = self._plan, self._key, self.picture.part
+        # A refused job is drawn from a stand-in, which lacks its type, its merge or a LoRA.
+        has_result = plan is self.session.preview.plan
 
         def work(request: Request) -> None:
             assert plan and key
@@ -91,7 +102,7 @@ class TensorPanel(Page):
             request.reply(answer, view)
 
         def answer(view: TensorView) -> None:
-            self._answer = view, part
+            self._answer, self._has_result = (view, part), has_result
             self.hint.hide()
             self._body.show()
             self.retint()
@@ -105,6 +116,9 @@ class TensorPanel(Page):
     def retint(self) -> None:
         if self._answer is None:
             return
+        for switch in self.switches.buttons()[1:]:
+            switch.setEnabled(self._has_result)
+        self.switches.button(self._chosen if self._has_result else 0).setChecked(True)
         (view, part), quantity = self._answer, QUANTITIES[self.switches.checkedId()]
         top, accent = scale_top(view.values[quantity]), colours().accent
         self.picture.show_values(view, quantity, part, top)
@@ -128,7 +142,8 @@ class TensorPanel(Page):
                 row(Label(name, "small"), Label(text, "small", "plain"), STRETCH, spacing=5)
             )
             self._figures.addWidget(figure, *divmod(place, 2))
-        self.faults.show_messages(tensor_faults(view, quantity))
+        faults = tensor_faults(view, quantity)
+        self.faults.show_messages(faults if self._has_result else [_NO_RESULT, *faults])
         self.count_all.setVisible(not view.is_complete)
         self._read_out("")
 

@@ -60,3 +60,24 @@ def test_a_merges_typed_block_weights_give_way_to_undo(window, flux, save, clock
     assert box.text() == "mlp=0.50"
     command(window, "Undo")
     assert not window.session.recipe.merge.models[0].blocks and not box.text()
+
+
+def test_a_job_that_cannot_run_has_no_result_to_show(window, flux):
+    drop(window, flux.model, flux.loras[0])
+    choose(window, window.output_bar.dtype, "fp8")
+    window.session.select(window.session.preview.slices.around_sources([QKV], None))
+    panel = page(window, "tensor")
+    press(window, "After")
+    after = torch.tensor(panel.picture.values)
+
+    type_into(window, window.output_bar.path, "wrong.gguf")
+    assert torch.equal(torch.tensor(panel.picture.values), flux.weights[QKV])
+    assert [each.text() for each in panel.switches.buttons() if each.isEnabled()] == ["Before"]
+    assert panel.switches.checkedButton().text() == "Before" and "cannot run" in text_of(panel)
+
+    type_into(window, window.output_bar.path, "right.safetensors")
+    assert torch.equal(torch.tensor(panel.picture.values), after)
+    assert torch.equal(fuse(window)[QKV].float(), after)
+
+    window.session.edit_program(text="a -> ->")
+    assert "Select a tensor" not in text_of(page(window, "tensor"))
