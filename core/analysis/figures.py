@@ -16,7 +16,7 @@ class Impact:
     A ratio is NaN until it is measured, and infinite for an update to a tensor of zeros.
     `provisional` marks those whose ‖W‖ is so far only sampled. `approximate` marks those where a
     kind that depends on the weights (DoRA, OFT) follows another LoRA; `Survey.measure_exactly`
-    settles them. `overall` is the ratio over all measured tensors together.
+    settles them. `overall` is the ratio over the measured tensors that the counted LoRAs touch.
     """
 
     ratios: np.ndarray

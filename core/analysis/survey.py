@@ -62,6 +62,9 @@ class Survey:
         self.keys = tuple(key for key in self._model.checkpoint.tensors if key in self._loras_on)
         self.sections = arrange(self._model, self.keys)
         self._index = {key: at for at, key in enumerate(self.keys)}
+        self._touches = np.zeros((len(self.keys), self._count), bool)
+        for key, loras in self._loras_on.items():
+            self._touches[self._index[key], list(loras)] = True
         self._follows = np.array(
             [(self._index[a], i, self._index[b], j) for a, i, b, j in follows], int
         ).reshape(-1, 4)
@@ -92,6 +95,7 @@ class Survey:
                 squares[list(exact)], approximate[:] = list(exact.values()), False
             ratios = np.sqrt(np.where(squares == 0, 0, squares / self._base))
             known = np.isfinite(squares + self._base)
+            known &= self._touches[:, self._counted(entries, only)].any(1)
             overall = float(np.sqrt(squares[known].sum() / self._base[known].sum()))
         return Impact(ratios, np.sqrt(squares), provisional, approximate, overall)
 
@@ -185,15 +189,17 @@ class Survey:
         if len(entries) != self._count:
             raise ValueError(f"the survey is of {self._count} LoRAs, not {len(entries)}")
         factors = np.zeros((len(self.keys), self._count))
-        for at in self._matches:
+        for at in self._counted(entries, only):
             entry = entries[at]
-            if at == only or (only is None and entry.enabled):
-                strengths = role_strengths(entry)
-                factors[:, at] = np.array([strengths[role] for role in self._roles])[self._role_of]
-                if weights := entry.block_weights:
-                    with naming_file(entry.path):
-                        factors[:, at] *= self._blocks.multipliers(weights, self.keys)
+            strengths = role_strengths(entry)
+            factors[:, at] = np.array([strengths[role] for role in self._roles])[self._role_of]
+            if weights := entry.block_weights:
+                with naming_file(entry.path):
+                    factors[:, at] *= self._blocks.multipliers(weights, self.keys)
         return factors
+
+    def _counted(self, entries: Sequence[LoraEntry], only: int | None) -> list[int]:
+        return [at for at in self._matches if at == only or (only is None and entries[at].enabled)]
 
     def _approximate(self, factors: np.ndarray) -> np.ndarray:
         key, lora, earlier_key, earlier = self._follows.T

@@ -69,6 +69,7 @@ def impact_map(analysis: Analysis, recipe: Recipe, only: Use | None = None) -> I
     is_approximate, overall = bool(impact.approximate.any()), impact.overall
     text = joined(
         "LoRAs only, without the merge" if recipe.merge else None,
+        None if position is not None or any(e.enabled for e in entries) else "Every LoRA is off",
         f"Changes these weights by {percent_text(overall)}" if isfinite(overall) else None,
         f"measuring, {analysis.share:.0%}" if analysis.share < 1 else None,
         "approximate" if is_approximate else None,

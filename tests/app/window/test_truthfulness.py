@@ -81,3 +81,16 @@ def test_a_job_that_cannot_run_has_no_result_to_show(window, flux):
 
     window.session.edit_program(text="a -> ->")
     assert "Select a tensor" not in text_of(page(window, "tensor"))
+
+
+def test_the_overall_change_ignores_loras_that_are_not_counted(window, flux):
+    drop(window, flux.model, flux.loras[1])
+    panel = page(window, "impact")
+    alone = panel.map.text
+    drop(window, flux.loras[0])
+    assert panel.map.text != alone
+    choose(window, panel.subject, "detail")
+    assert panel.map.text == alone
+    choose(window, panel.subject, "Whole stack")
+    click(window, window.stack.cards[flux.loras[0]].switch)
+    assert panel.map.text == alone
