@@ -39,6 +39,7 @@ class Analysis:
         self.uses: tuple[Use, ...] = ()
         self.share = 0.0
         self.refusal: RefusalError | None = None
+        self._faults: dict[Use, RefusalError] = {}
         self.spectra: dict[OpenLora, Spectrum | None] = {}
         self.difference: Difference | None = None
 
@@ -49,13 +50,23 @@ class Analysis:
             return
         if inputs.target is not self._inputs.target or not uses:
             self._show(None, (), 0.0)
-        self._inputs, self._wanted, self.refusal = inputs, uses, None
+        self._inputs, self._wanted, self.refusal, self._faults = inputs, uses, None, {}
         self.spectra = {k: v for k, v in self.spectra.items() if k in inputs.loras.values()}
+        self._measure()
+
+    def refusal_for(self, recipe: Recipe, only: Use | None = None) -> RefusalError | None:
+        """What stops the figures of the stack, or of one LoRA."""
+        counted = [only] if only else [use for use, e in uses_of(recipe).items() if e.enabled]
+        return self.refusal or next(filter(None, map(self._faults.get, counted)), None)
+
+    def _measure(self) -> None:
+        inputs, uses = self._inputs, self._wanted
         self._requests.cancel("survey")
         if not ((model := inputs.target) and uses):
             return
         matches = [
-            each.match if isinstance(each, OpenLora) else None for each in inputs.loras.values()
+            each.match if isinstance(each, OpenLora) and use not in self._faults else None
+            for use, each in inputs.loras.items()
         ]
 
         def work(request: Request) -> None:
@@ -70,7 +81,21 @@ class Analysis:
             survey.measure(advance, request.superseded)
             request.reply(self._show, survey, uses, 1.0)
 
-        self._requests.submit("survey", work, self._failed)
+        self._requests.submit("survey", work, self._set_aside)
+
+    def _set_aside(self, refusal: RefusalError) -> None:
+        """Measure the others without the LoRA at fault, if it is one."""
+        faults = {
+            use: refusal
+            for use, each in self._inputs.loras.items()
+            if isinstance(each, OpenLora) and use not in self._faults
+            if refusal.file in (each.checkpoint.path, *(f.path for f in each.checkpoint.files))
+        }
+        if faults:
+            self._faults |= faults
+            self._measure()
+        else:
+            self._failed(refusal)
 
     def entries(self, recipe: Recipe) -> list[LoraEntry]:
         """In the survey's order, which lags an edit of the stack for a moment."""

@@ -21,6 +21,7 @@ from .wording import joined, percent_text, refusal_message
 _STEPS = (1, 1.5, 2, 3, 4, 5, 6, 8, 10)
 _TOP_PERCENTILE = 98
 _RELATED = 0.2
+_UPDATES_MEASURED = 0.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,12 +50,15 @@ class PairMap:
     cosines: np.ndarray | None = None
 
 
+_NO_PAIRS = PairMap("With two or more LoRAs at work, this shows which pull the same way or cancel.")
+
+
 def impact_map(analysis: Analysis, recipe: Recipe, only: Use | None = None) -> ImpactMap:
     survey, entries = analysis.survey, analysis.entries(recipe)
     if not recipe.loras:
         return ImpactMap("Add a LoRA to see where it changes the model.")
-    if analysis.refusal:
-        return ImpactMap(refusal_message(analysis.refusal).text)
+    if fault := analysis.refusal_for(recipe, only):
+        return ImpactMap(refusal_message(fault).text)
     if survey is None:
         return ImpactMap("Reading…")
     if not survey.keys:
@@ -124,12 +128,19 @@ def _high(values: np.ndarray) -> float:
 def pair_map(analysis: Analysis, recipe: Recipe) -> PairMap:
     entries = analysis.entries(recipe)
     pairs = list(combinations([n for n, entry in enumerate(entries) if entry.enabled], 2))
+    if pairs and (fault := analysis.refusal_for(recipe)):
+        return PairMap(refusal_message(fault).text)
     if analysis.survey is None or not pairs:
-        return PairMap("With two or more LoRAs, this shows which pull the same way or cancel.")
+        return _NO_PAIRS
     try:
         overlap = analysis.survey.overlap(entries)
     except RefusalError as refusal:
         return PairMap(refusal_message(refusal).text)
+    if analysis.share >= _UPDATES_MEASURED:
+        # A LoRA that changes nothing has no direction to compare.
+        pairs = [pair for pair in pairs if isfinite(overlap.cosines[pair])]
+    if not pairs:
+        return _NO_PAIRS
     cosines = np.array([[overlap.cosines[i, j], *overlap.by_block[:, i, j]] for i, j in pairs])
     names = [(title_of(analysis.uses[i]), title_of(analysis.uses[j])) for i, j in pairs]
     closest = int(abs(np.nan_to_num(cosines[:, 0])).argmax())
@@ -138,7 +149,7 @@ def pair_map(analysis: Analysis, recipe: Recipe) -> PairMap:
     if abs(cosine) >= _RELATED:
         verb = "pull the same way" if cosine > 0 else "partly cancel"
         text = f"{first} and {second} {verb} ({cosine:+.2f})."
-    text = text if analysis.share >= 0.5 else "Measuring…"
+    text = text if analysis.share >= _UPDATES_MEASURED else "Measuring…"
     overall = np.nan_to_num(cosines[:, 0]).round(2) + 0
     titles = [f"{a} · {b}   {value:+.2f}" for (a, b), value in zip(names, overall, strict=True)]
     return PairMap(text, titles, overlap.blocks, cosines[:, 1:])

@@ -94,3 +94,21 @@ def test_the_overall_change_ignores_loras_that_are_not_counted(window, flux):
     choose(window, panel.subject, "Whole stack")
     click(window, window.stack.cards[flux.loras[0]].switch)
     assert panel.map.text == alone
+
+
+def test_a_lora_that_cannot_be_measured_spoils_only_the_maps_it_is_in(window, flux, save):
+    drop(window, flux.model, *flux.loras)
+    impact, overlap = page(window, "impact"), page(window, "overlap")
+    without = impact.map.text, overlap.map.text, overlap.map.pairs
+    drop(window, faulty := save("faulty", {k: v / 0 for k, v in flux.tensors[0].items()}))
+    assert "holds NaN" in overlap.map.text and "holds NaN" in page(window, "impact").map.text
+    click(window, window.stack.cards[faulty].switch)
+    page(window, "overlap")
+    assert (impact.map.text, overlap.map.text, overlap.map.pairs) == without
+
+
+def test_a_lora_at_no_strength_is_not_called_unrelated(window, flux, save):
+    drop(window, flux.model, flux.loras[0], twin := save("twin", flux.tensors[0]))
+    type_into(window, window.stack.cards[twin].strength.box, "0")
+    shown = page(window, "overlap").map
+    assert "unrelated" not in shown.text and not shown.pairs
