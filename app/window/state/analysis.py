@@ -102,14 +102,17 @@ class Analysis:
         own = uses_of(recipe)
         return [own.get(use) or LoraEntry(path_of(use), enabled=False) for use in self.uses]
 
-    def settle(self, recipe: Recipe) -> None:
+    def settle(self, recipe: Recipe, only: Use | None) -> None:
         """Make exact the figures that strengths alone cannot give, as when DoRA follows a LoRA."""
         survey, entries = self.survey, self.entries(recipe)
+        if only in self.uses:
+            entries = [replace(e, enabled=self.uses[n] == only) for n, e in enumerate(entries)]
 
         def work(request: Request) -> None:
             if survey and survey.impact(entries).approximate.any():
                 survey.measure_exactly(entries, cancel=request.superseded)
-                request.reply(self._announce, Topic.SURVEY)
+            # A request that this one superseded may have done the work, and its reply is lost.
+            request.reply(self._announce, Topic.SURVEY)
 
         # A refusal is of the recipe, and the output bar has it already.
         self._requests.submit("exact impact", work, lambda _: None)

@@ -57,10 +57,12 @@ class ImpactPanel(Page):
     def _choose(self, subject: Subject) -> None:
         self._subject = subject
         self._refresh()
+        self._settle()
 
     def _settle(self) -> None:
         if self.map.is_approximate and self.session.analysis.share == 1:
-            self.session.analysis.settle(self.session.recipe)
+            only = self._subject if isinstance(self._subject, Use) else None
+            self.session.analysis.settle(self.session.recipe, only)
 
     def _measure_merge(self) -> None:
         if self._subject == _MERGE:

@@ -52,4 +52,5 @@ class Page(QWidget):
             refresh()
 
     def _put_off(self, refresh: Callable[[], object]) -> None:
+        self._due.pop(refresh, None)  # they run in the order they last fell due
         self._due[refresh] = None

@@ -112,3 +112,35 @@ def test_a_lora_at_no_strength_is_not_called_unrelated(window, flux, save):
     type_into(window, window.stack.cards[twin].strength.box, "0")
     shown = page(window, "overlap").map
     assert "unrelated" not in shown.text and not shown.pairs
+
+
+@pytest.fixture
+def dora(flux, save):
+    """On q, k and v apart, which are one tensor in the model."""
+    tensors, generator = {}, torch.Generator().manual_seed(0)
+    for part, rows in zip("qkv", flux.weights[QKV].chunk(3), strict=True):
+        module = f"transformer.transformer_blocks.0.attn.to_{part}"
+        tensors[f"{module}.lora_A.weight"] = 0.1 * torch.randn(2, 64, generator=generator)
+        tensors[f"{module}.lora_B.weight"] = 0.1 * torch.randn(64, 2, generator=generator)
+        tensors[f"{module}.lora_magnitude_vector"] = 1.1 * rows.norm(dim=1)
+    return save("dora", tensors)
+
+
+def test_the_map_settles_though_a_superseded_request_did_the_work(window, flux, dora):
+    drop(window, flux.model, flux.loras[0], dora)
+    panel, session = page(window, "impact"), window.session
+    session.edit_lora(flux.loras[0], strength=9.0)
+    assert panel.map.is_approximate
+    session.analysis.survey.measure_exactly(session.recipe.loras)
+    settle(window)
+    assert not panel.map.is_approximate
+
+
+def test_the_map_of_one_lora_settles(window, flux, dora):
+    drop(window, flux.model, flux.loras[0], dora)
+    panel = page(window, "impact")
+    choose(window, panel.subject, "dora")
+    assert not panel.map.is_approximate
+    shown, base = panel.map.ratios[panel.map.keys.index(QKV)], flux.weights[QKV]
+    click(window, window.stack.cards[flux.loras[0]].switch)
+    assert shown == pytest.approx(float((fuse(window)[QKV] - base).norm() / base.norm()), rel=1e-4)
