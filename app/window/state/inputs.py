@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -16,7 +16,7 @@ from ....core.plan.document import Document
 from ....core.plan.embedded import embedded_document
 from ....core.plan.mapping import read_program
 from ....core.plan.match import Match, adapter_family, match_adapter
-from ....core.plan.model_edits import Components
+from ....core.plan.model_edits import Components, Merge
 from ....core.plan.recipe import AoaSource, Recipe
 from ....core.recipes import Baked, baked_in
 from ....core.storage import Checkpoint, InputFile, open_checkpoint
@@ -54,11 +54,14 @@ class OpenLora:
 
 @dataclass(frozen=True)
 class Inputs:
-    """`target` is the model with its components edited, which is what the LoRAs must fit."""
+    """`target` is the model with its components edited, which is what the LoRAs must fit.
+
+    `merged` are the models of a merge, with None for one that cannot be opened."""
 
     model: OpenModel | None = None
     loras: Mapping[Use, OpenLora | RefusalError] = field(default_factory=dict)
     target: Model | None = None
+    merged: tuple[Checkpoint | None, ...] = ()
 
 
 class Files:
@@ -90,13 +93,20 @@ class Files:
             raise RefusalError("this is a LoRA, not a model", file=recipe.model)
         target = model and self._target(model.model, recipe.components)
         loras = {use: self._lora(entry.path, target) for use, entry in uses_of(recipe).items()}
-        return Inputs(model, loras, target)
+        merge = recipe.merge or Merge()
+        merged = self._checkpoints([merge.base, *(entry.path for entry in merge.models)])
+        return Inputs(model, loras, target, merged)
+
+    def _checkpoints(self, paths: Iterable[Path | None]) -> tuple[Checkpoint | None, ...]:
+        found = map(self.recognise, filter(None, paths))
+        return tuple(f.checkpoint if isinstance(f, OpenModel | OpenLora) else None for f in found)
 
     def _target(self, model: Model, edits: Components) -> Model:
         """Edits that cannot be made are left out here, and the plan refuses them."""
-        if (edited := self._edited) is None or edited[0] != (model, edits):
+        subject = model, edits, self._checkpoints(edits.take.values())
+        if (edited := self._edited) is None or edited[0] != subject:
             try:
-                edited = self._edited = (model, edits), edit_components(model, edits)[0]
+                edited = self._edited = subject, edit_components(model, edits)[0]
             except RefusalError:
                 return model
         return edited[1]

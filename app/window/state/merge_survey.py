@@ -50,8 +50,9 @@ class MergeSurvey:
         session = self._session
         recipe, inputs = _merge_alone(session.recipe), session.inputs
         is_open = inputs.model and session.preview.recipe.model == recipe.model
-        if recipe.merge and is_open and self._subject != (recipe, inputs.model):
-            self._subject = recipe, inputs.model
+        subject = recipe, (inputs.model, inputs.target, inputs.merged)
+        if recipe.merge and is_open and self._subject != subject:
+            self._subject = subject
             session.requests.submit(
                 _TOPIC, lambda request: self._work(request, recipe, inputs), self._show
             )

@@ -144,3 +144,17 @@ def test_the_map_of_one_lora_settles(window, flux, dora):
     shown, base = panel.map.ratios[panel.map.keys.index(QKV)], flux.weights[QKV]
     click(window, window.stack.cards[flux.loras[0]].switch)
     assert shown == pytest.approx(float((fuse(window)[QKV] - base).norm() / base.norm()), rel=1e-4)
+
+
+def test_a_merge_is_measured_again_once_its_model_has_changed(window, flux, save):
+    drop(window, flux.model)
+    other = save("other", {key: 2 * value for key, value in flux.weights.items()})
+    window.session.edit(merge=Merge(models=(MergeEntry(other, 0.5),)), dtype="fp8")
+    panel = page(window, "impact")
+    assert panel.map.ratios[0] == pytest.approx(0.5)
+    save("other", {key: 1.1 * value for key, value in flux.weights.items()}, {"version": "2"})
+    type_into(window, window.output_bar.path, "merged.safetensors")
+    assert panel.map.ratios[0] == pytest.approx(0.05, rel=1e-4)
+    predicted = window.session.forecasts.by_dtype["fp8"].noise
+    fuse(window)
+    assert predicted == pytest.approx(window.session.job.outcome.fidelity.noise, rel=0.05)
