@@ -199,6 +199,7 @@ class LibraryPanel(QFrame):
 
     def _refresh(self) -> None:
         shelf = self._shelf
+        self.view.thumbnails.check_again()
         self._list()
         self.problems.show_messages(shelf.messages)
         self._watch({str(folder) for folder in shelf.watched[:_MOST_WATCHED]})

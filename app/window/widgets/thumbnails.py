@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from PySide6.QtCore import QObject, Qt
 from PySide6.QtGui import QImage, QImageReader
 
+from ....core.errors import RefusalError
+from ....core.storage import InputFile
 from ..state.requests import Request, Requests
 from .parts import delay
 
@@ -44,32 +47,45 @@ class Thumbnails(QObject):
         super().__init__(parent)
         self._requests, self._arrived = requests, arrived
         self.images: dict[Path, QImage] = {}
+        self._files: dict[Path, InputFile | None] = {}
+        self._checked: set[Path] = set()
         self._wanted: dict[Path, None] = {}
         self._is_reading = False
         self._soon = delay(self, 0, self._read)
 
     def get(self, path: Path) -> QImage | None:
         """None if it is not read yet, in which case it will be."""
-        if path not in self.images and not self._is_reading:
+        if path not in self._checked and not self._is_reading:
             self._wanted[path] = None
             self._soon.start()
         return self.images.get(path)
 
+    def check_again(self) -> None:
+        """Each image stays until it is next asked for and its file turns out to have changed."""
+        self._checked.clear()
+
     def _read(self) -> None:
         wanted, self._wanted, self._is_reading = self._wanted, {}, True
+        known = dict(self._files)
+        self._checked.update(wanted)
 
         def work(request: Request) -> None:
             for path in wanted:
-                if not request.superseded.is_set():
-                    request.reply(self._keep, path, read_thumbnail(path))
+                file = None
+                with suppress(RefusalError):
+                    file = InputFile.at(path)
+                if not (request.superseded.is_set() or (file and file == known.get(path))):
+                    request.reply(self._keep, path, file, read_thumbnail(path))
             request.reply(self._finish)
 
         self._requests.submit("thumbnails", work, lambda _: None)
 
-    def _keep(self, path: Path, image: QImage) -> None:
-        self.images[path] = image
+    def _keep(self, path: Path, file: InputFile | None, image: QImage) -> None:
+        self.images[path], self._files[path] = image, file
         if len(self.images) > _MOST_KEPT:
-            del self.images[next(iter(self.images))]
+            oldest = next(iter(self.images))
+            del self.images[oldest], self._files[oldest]
+            self._checked.discard(oldest)
         self._arrived()
 
     def _finish(self) -> None:

@@ -2,8 +2,10 @@
 
 import pytest
 import torch
+from PySide6.QtGui import QImage
 from PySide6.QtWidgets import QLabel, QWidget
 
+from tensorweld.app.window.state.summary import job_table
 from tensorweld.core.plan.model_edits import Merge, MergeEntry
 from tests.app.window.driving import (
     PATIENCE,
@@ -158,3 +160,75 @@ def test_a_merge_is_measured_again_once_its_model_has_changed(window, flux, save
     predicted = window.session.forecasts.by_dtype["fp8"].noise
     fuse(window)
     assert predicted == pytest.approx(window.session.job.outcome.fidelity.noise, rel=0.05)
+
+
+@pytest.fixture
+def come_back(window, qtbot):
+    """Visit another window, and return."""
+    qtbot.addWidget(other := QWidget())
+
+    def visit():
+        for each in (other, window):
+            with qtbot.waitActive(each, timeout=1000 * PATIENCE):
+                each.show()
+                each.activateWindow()
+            settle(window)
+
+    return visit
+
+
+def test_files_that_changed_meanwhile_are_noticed_on_coming_back(window, flux, save, come_back):
+    drop(window, flux.model, flux.loras[0])
+    panel, base = page(window, "impact"), flux.weights[QKV]
+    for version in (2, 3):  # the second time, the same recipe has just been fused
+        save(
+            "style", {k: version * v for k, v in flux.tensors[0].items()}, {"v": "v" * 9 * version}
+        )
+        come_back()
+        if window.output_bar.status.replaces:
+            press(window, "Use a new name")
+        shown = page(window, "impact").map.ratios[panel.map.keys.index(QKV)]
+        assert shown == pytest.approx(float((fuse(window)[QKV] - base).norm() / base.norm()), 1e-4)
+
+    window.session.job.output.unlink()
+    come_back()
+    assert window.output_bar.status.can_start and "Wrote" not in text_of(window.output_bar)
+    flux.model.unlink()
+    come_back()
+    assert not window.output_bar.status.can_start
+
+
+def test_coming_back_to_the_same_files_disturbs_nothing(window, flux, save, come_back):
+    drop(window, flux.model, *flux.loras)
+    click(window, window.stack.cards[flux.loras[1]].switch)
+    flux.loras[1].unlink()
+    fuse(window)
+    preview = window.session.preview
+    come_back()
+    assert window.session.preview is preview and "Wrote" in text_of(window.output_bar)
+
+
+def test_a_comparison_shows_nan_and_tensors_without_a_partner(window, flux, save):
+    drop(window, flux.model)
+    spoilt = flux.weights | {QKV: flux.weights[QKV] * torch.nan, "extra": torch.ones(1)}
+    job = run_tool(window, "Compare models", second=save("spoilt", spoilt))
+    panel = page(window, "impact")
+    assert panel.map.ratios[panel.map.keys.index(QKV)] >= panel.map.top
+    assert "1 with NaN or infinity" in panel.map.text and "1 not compared" in panel.map.text
+    assert "0% overall" not in panel.map.text
+    command(window, "Jobs")
+    assert "NaN or infinity" in text_of(window.job_panel)
+    assert job_table(job)[1][0][:2] == (QKV, "NaN or ∞")
+
+    drop(window, flux.loras[0])
+    assert page(window, "impact").subject.currentText() == "Whole stack"
+
+
+def test_a_replaced_preview_is_read_again(window, flux, tmp_path):
+    click(window, window.library_switch)
+    view, image = window.library.panel.view, QImage(8, 8, QImage.Format.Format_RGB32)
+    for side, colour in ((8, "#ff0000"), (80, "#0000ff")):
+        image.fill(colour)
+        image.scaled(side, side).save(str(path := tmp_path / "style.png"))
+        drop(window, tmp_path, onto=window.library)
+        assert view.thumbnails.images[path].pixelColor(9, 9).name() == colour
