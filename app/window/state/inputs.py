@@ -70,6 +70,7 @@ class Files:
     def __init__(self) -> None:
         self._opened: dict[Path, OpenModel | OpenLora] = {}
         self._stamps: dict[Path, object] = {}
+        self._refusals: dict[str, RefusalError] = {}
         self._edited: tuple[object, Model] | None = None
         self._matched = lru_cache(maxsize=32)(_matched)
 
@@ -118,7 +119,8 @@ class Files:
                 raise RefusalError("this is a model, not a LoRA", file=path)
             return self._matched(lora, model) if model else lora
         except RefusalError as refusal:
-            return refusal
+            # The same fault again is no change of the inputs.
+            return self._refusals.setdefault(str(refusal), refusal).with_traceback(None)
 
     def _open(self, path: Path) -> OpenModel | OpenLora:
         known = self._opened.get(path)

@@ -37,10 +37,12 @@ class Sample(NamedTuple):
 
 @dataclass(eq=False)
 class Job:
-    """`outcome` is None until it ends. `made_from` is the window's recipe when it was queued."""
+    """`outcome` is None until it ends.
+
+    `made_from` is the window's recipe when it was queued, and None once its files have changed."""
 
     recipe: Work
-    made_from: Recipe
+    made_from: Recipe | None
     has_started: bool = False
     cancel: threading.Event = field(default_factory=threading.Event)
     progress: Progress | None = None

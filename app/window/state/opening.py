@@ -86,7 +86,7 @@ class Opener:
         self.arriving = ()
         session.edit(loras=tuple(loras), **changes)
         session.notify(*notices)
-        session.look_ahead()  # a file may have changed under the same name
+        session.look_again()  # a file may have changed under the same name
         for found in filter(callable, opened):
             found()
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, cast
 from ....core.errors import RefusalError, refusing_os_errors
 from ....core.plan.recipe import AoaSource, Recipe
 from ....core.plan.tool_jobs import Compare
-from ....core.storage.staging import refuse_overwriting
+from ....core.storage.staging import OutputExistsError, refuse_overwriting
 from ....core.user_files import replace_file
 from ...folders import example_folder
 from .analysis import Analysis
@@ -234,6 +234,25 @@ class Session:
             self._set_preview(Preview(recipe, refusal=refusal))
 
         self.requests.submit("preview", work, failed)
+
+    def look_again(self) -> None:
+        """Catch up with files that have changed on disk. If none has, nothing is disturbed."""
+        recipe, seen, shown = self.recipe, self.inputs, self.preview
+
+        def work(request: Request) -> None:
+            inputs = self._files.inputs(recipe)
+            request.reply(compare, preview_of(recipe, inputs).refusal, inputs != seen)
+
+        def compare(refusal: RefusalError | None, is_new: bool = False) -> None:
+            if self.is_running or not (is_new or str(refusal) != str(shown.refusal)):
+                return
+            if is_new or not isinstance(refusal, OutputExistsError):
+                for job in self.queue.batch:
+                    job.made_from = None
+            self.look_ahead()
+
+        if shown.recipe == recipe and (recipe.model or recipe.loras):
+            self.requests.submit("look again", work, compare)
 
     def _set_inputs(self, inputs: Inputs) -> None:
         if inputs != self.inputs or list(inputs.loras) != list(self.inputs.loras):

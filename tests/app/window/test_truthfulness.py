@@ -232,3 +232,26 @@ def test_a_replaced_preview_is_read_again(window, flux, tmp_path):
         image.scaled(side, side).save(str(path := tmp_path / "style.png"))
         drop(window, tmp_path, onto=window.library)
         assert view.thumbnails.images[path].pixelColor(9, 9).name() == colour
+
+
+def test_names_and_cells_keep_their_room_in_a_narrow_window(window, flux, save):
+    drop(window, flux.model, flux.loras[0], save("a long name " * 5, flux.tensors[1]))
+    click(window, window.library_switch)
+    grid, tree = page(window, "overlap").grid, window.key_tree.view
+    for width in (1040, 960, 1):
+        window.resize(width, 720)
+        settle(window)
+        assert tree.columnWidth(0) >= 200 and not tree.horizontalScrollBar().maximum()
+        assert grid.area_of((0, 0)).width() > 5
+    window.resize(1600, 720)
+    settle(window)
+    assert not tree.header().hiddenSectionCount()
+
+
+def test_a_form_grows_to_hold_what_it_says(window, flux):
+    drop(window, flux.model, flux.loras[0])
+    dialog = fill_in(window, "Sweep a strength", strengths="1 2 3 4 5 6 7")
+    labels = [each for each in dialog.status.findChildren(QLabel) if each.isVisible()]
+    assert len(labels) > 6
+    assert all(each.height() >= each.fontMetrics().height() for each in labels)
+    dialog.reject()
