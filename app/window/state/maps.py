@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import combinations
-from math import floor, isfinite, log10
+from math import floor, inf, isfinite, log10
 
 import numpy as np
 
@@ -102,12 +102,17 @@ def merge_map(found: MergeImpact | RefusalError | None) -> ImpactMap:
 
 def difference_map(difference: Difference) -> ImpactMap:
     found = difference.comparison
-    ratios = np.array([found.tensors[key].error for key in difference.keys])
+    tensors = [found.tensors[key] for key in difference.keys]
+    ratios = np.array([inf if each.not_finite else each.error for each in tensors])
+    spoilt = sum(bool(each.not_finite) for each in tensors)
+    apart = len(found.only_in_first) + len(found.only_in_second) + len(found.shapes)
     text = f"{len(found.changed):,} of {counted(len(found.tensors), 'tensor')} differ"
     text = joined(
         f"{found.first} → {found.second}",
         text,
-        f"by {percent_text(found.error)} overall" if found.changed else None,
+        f"by {percent_text(found.error)} overall" if found.error else None,
+        f"{spoilt:,} with NaN or infinity" if spoilt else None,
+        f"{apart:,} not compared" if apart else None,
     )
     return ImpactMap(text, difference.sections, difference.keys, ratios, scale_top(ratios))
 

@@ -91,8 +91,15 @@ def job_table(job: Job) -> tuple[tuple[str, str, str], Rows]:
     from ....core.tools import Comparison
 
     if isinstance(report, Comparison):
-        found = sorted(((k, report.tensors[k]) for k in report.changed), key=lambda e: -e[1].error)
-        rows = [(key, percent_text(each.error), f"{each.largest:.2g}") for key, each in found]
+        found = [(key, report.tensors[key]) for key in report.changed]
+        rows = [
+            (
+                key,
+                "NaN or ∞" if each.not_finite else percent_text(each.error),
+                f"{each.largest:.2g}",
+            )
+            for key, each in sorted(found, key=lambda e: (-e[1].not_finite, -e[1].error))
+        ]
         return ("Tensor", "Error", "Largest"), rows
     layers = sorted(report.layers, key=lambda layer: layer.share or 0)
     return ("Layer", "Rank", "Captured"), [
@@ -115,6 +122,7 @@ def _compare_messages(found: Comparison) -> list[Message]:
     shapes = [f"{k}: {shape_text(a)} and {shape_text(b)}" for k, (a, b) in found.shapes.items()]
     return [
         Message("good", "The models are the same.") if found.same else Message("muted", text),
+        *_listing("NaN or infinity in", [k for k in found.changed if found.tensors[k].not_finite]),
         *_listing(f"Only {found.first} has", found.only_in_first),
         *_listing(f"Only {found.second} has", found.only_in_second),
         *_listing("Shapes differ in", shapes),

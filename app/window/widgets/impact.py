@@ -36,6 +36,7 @@ class ImpactPanel(Page):
         self._subject: Subject = None
         self._merge: Merge | None = None
         self._difference: Difference | None = None
+        self._files: object = None
         self._sections: Sequence[Section] = ()
         self._pointed: int | None = None
         self.map = ImpactMap("")
@@ -79,8 +80,12 @@ class ImpactPanel(Page):
         return subjects
 
     def _follow_news(self) -> None:
-        """A merge that has changed, or a new comparison, is what a person has come to see."""
+        """New files, a changed merge or a new comparison is what a person has come to see."""
         merge, difference = self.session.recipe.merge, self.session.analysis.difference
+        files = self.session.recipe.model, set(uses_of(self.session.recipe))
+        if files != self._files and isinstance(self._subject, Difference):
+            self._subject = None
+        self._files = files
         if merge != self._merge:
             self._merge, self._subject = merge, _MERGE
         if difference is not self._difference:
