@@ -133,9 +133,10 @@ class HeatGrid(QWidget):
         return QSize(300, self.minimumHeight())
 
     def area_of(self, cell: Cell) -> QRectF:
-        width = min(_WIDEST, max(1, self.width() - self.gutter - 2) / max(1, len(self.columns)))
+        gutter = min(self.gutter, self.width() * 2 // 3)
+        width = min(_WIDEST, max(1, self.width() - gutter - 2) / max(1, len(self.columns)))
         height = (self.height() - _FOOT) / max(1, len(self.rows))
-        return QRectF(self.gutter + cell[1] * width, 1 + cell[0] * height, width, height)
+        return QRectF(gutter + cell[1] * width, 1 + cell[0] * height, width, height)
 
     def paintEvent(self, event: QPaintEvent) -> None:
         if not self.shares.size:
@@ -167,10 +168,10 @@ class HeatGrid(QWidget):
             for place, name in enumerate(self.rows):
                 area = self.area_of((place, 0))
                 text = painter.fontMetrics().elidedText(
-                    name, Qt.TextElideMode.ElideMiddle, self.gutter - 8
+                    name, Qt.TextElideMode.ElideMiddle, round(first.x()) - 8
                 )
                 painter.drawText(
-                    QRectF(0, area.y() - 2, self.gutter - 8, area.height() + 3), _RIGHT, text
+                    QRectF(0, area.y() - 2, first.x() - 8, area.height() + 3), _RIGHT, text
                 )
                 painter.fillRect(
                     QRectF(whole.x(), area.bottom() - 1, whole.width(), 1), theme.panel

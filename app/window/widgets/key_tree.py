@@ -15,7 +15,7 @@ from PySide6.QtCore import (
     QSize,
     Qt,
 )
-from PySide6.QtGui import QAction, QColor, QKeySequence, QPainter
+from PySide6.QtGui import QAction, QColor, QKeySequence, QPainter, QResizeEvent
 from PySide6.QtWidgets import (
     QApplication,
     QFrame,
@@ -42,6 +42,8 @@ from .tables import DISPLAY, ROOT, ROW_HEIGHT, TOOLTIP, Index
 
 _COLUMNS = {"Tensor": 0, "Shape": 130, "Type": 112, "Size": 72, "LoRAs": 72}
 _DOTS = len(_COLUMNS) - 1
+_NAME_WIDTH = 200
+_GIVING_WAY = ("Size", "Type", "Shape")
 _PAGE = 400
 _LEFT = Qt.AlignmentFlag.AlignLeft | Qt.AlignmentFlag.AlignVCenter
 
@@ -202,6 +204,13 @@ class KeyView(QTreeView):
         if not self.keys.node(index).is_tensor:
             place = QRect(QPoint(rect.right() - 12, rect.center().y() - 5), QSize(12, 12))
             icon("caret-down" if self.isExpanded(index) else "caret-right").paint(painter, place)
+
+    def resizeEvent(self, event: QResizeEvent) -> None:
+        room = self.viewport().width() - sum(_COLUMNS.values())
+        for title in _GIVING_WAY:
+            self.setColumnHidden(list(_COLUMNS).index(title), room < _NAME_WIDTH)
+            room += _COLUMNS[title]
+        super().resizeEvent(event)
 
     def leaveEvent(self, event: QEvent) -> None:
         self._session.point_at(Focus())
