@@ -17,7 +17,7 @@ from ..state.wording import refusal_message
 from .controls import Choice, FileBox, Tick, line_edit
 from .dialogs import ask_where_to_save, is_agreed
 from .messages import MessageList
-from .parts import STRETCH, Label, Paragraph, button, column, row
+from .parts import STRETCH, Label, Paragraph, button, column, delay, row
 
 if TYPE_CHECKING:
     from .resize_curve import ResizeCurve
@@ -50,7 +50,8 @@ class ToolDialog(QDialog):
             self.finished.connect(self.curve.stop)
             form.insertRow(1, self.curve)
         self.status = MessageList()
-        self.status.setMinimumHeight(56)
+        said = row(self.status)
+        said.addStrut(56)
         self.start = button(tool.verb, self._queue, "primary")
         cancel = button("Cancel", self.reject)
         self.save = button("Save recipe…", self._save, "quiet")
@@ -64,7 +65,7 @@ class ToolDialog(QDialog):
             column(
                 heading,
                 form,
-                self.status,
+                said,
                 STRETCH,
                 row(self.save, STRETCH, cancel, self.start),
                 spacing=14,
@@ -72,6 +73,7 @@ class ToolDialog(QDialog):
             )
         )
         self.save.setVisible(tool not in (SWEEP, SEVERAL))  # a recipe holds one job
+        self._fit = delay(self, 0, self._grow)  # once the new message is laid out
         self.finished.connect(lambda: session.requests.cancel(_TOPIC))
         self._check()
 
@@ -122,9 +124,13 @@ class ToolDialog(QDialog):
     def _show(self, rehearsal: Rehearsal) -> None:
         self._rehearsal = rehearsal
         self.status.show_messages([rehearsal.message])
+        self._fit.start()
         self.start.setEnabled(bool(rehearsal.jobs))
         self.save.setEnabled(bool(rehearsal.jobs))
         self.start.setText("Replace…" if rehearsal.replaces else self._tool.verb)
+
+    def _grow(self) -> None:
+        self.resize(self.width(), max(self.height(), self.heightForWidth(self.width())))
 
     def _save(self) -> None:
         if not (self._rehearsal and self._rehearsal.jobs):
