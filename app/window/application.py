@@ -35,6 +35,7 @@ def run_application(files: Sequence[Path], shown: Callable[[MainWindow], object]
     QTimer.singleShot(0, window, lambda: shown(window))
 
     def stop(*_: object) -> None:
+        window.remember_layout()
         application.exit(130)
 
     signal.signal(signal.SIGINT, stop)

@@ -130,7 +130,7 @@ class MainWindow(QMainWindow):
             # The window is painted first.
             delay(self, 1, lambda: self.library_switch.setChecked(True)).start()
 
-    def _remember_layout(self) -> None:
+    def remember_layout(self) -> None:
         settings, size = self.session.settings, self.normalGeometry().size()
         settings.maximised = self.isMaximized()
         settings.show_library = self.library_switch.isChecked()
@@ -252,6 +252,6 @@ class MainWindow(QMainWindow):
         if self.session.is_running and not is_agreed(self, question):
             event.ignore()
             return
-        self._remember_layout()
+        self.remember_layout()
         self.hide()
         self.session.close()

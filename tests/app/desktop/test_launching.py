@@ -1,3 +1,4 @@
+import signal
 import subprocess
 import sys
 from contextlib import closing
@@ -11,6 +12,7 @@ from PySide6.QtWidgets import QWidget
 
 from tensorweld.app.desktop.instance import Instance, watch_file_events
 from tensorweld.app.desktop.log import log_file
+from tensorweld.app.window.state.settings import load_settings
 from tests.app.window.driving import PATIENCE
 
 # The real launch, with `script` run every 50 ms once the window is there.
@@ -156,3 +158,32 @@ def test_a_hard_crash_is_reported_at_the_next_start_only(launch):
     assert crashed.returncode
     assert "Fatal Python error" in said(launch(_COPY_AND_QUIT))
     assert said(launch(f"{_COPY_AND_QUIT}\nif ticks == 3: window.close()")) == ""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+@pytest.mark.parametrize("name", ["SIGHUP", "SIGTERM"])
+def test_a_signal_in_a_job_leaves_no_output_and_keeps_the_layout(launch, job, name):
+    script = f"""
+import signal
+from tensorweld.core.engine import executor
+if ticks == 1:
+    execute = executor.execute
+    def held(plan, progress, cancel):
+        def wait(_):
+            if not cancel.is_set():
+                print(len(list(plan.recipe.output.parent.glob(".*partial"))), flush=True)
+                os.kill(os.getpid(), signal.{name})
+                cancel.wait()
+        return execute(plan, progress=wait, cancel=cancel)
+    executor.execute = held
+    window.library_switch.setChecked(True)
+if not window.session.queue.jobs:
+    window.output_bar.start_job()
+"""
+    if signal.getsignal(getattr(signal, name)) == signal.SIG_IGN:
+        pytest.skip("the signal is ignored, as under nohup")
+    before = set(job.model.parent.iterdir())
+    process = launch(script, job.model, job.lora)
+    assert said(process).startswith("1") and process.returncode == 130
+    assert set(job.model.parent.iterdir()) == before
+    assert load_settings().show_library
