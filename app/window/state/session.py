@@ -265,9 +265,7 @@ class Session:
 
     def _set_preview(self, preview: Preview) -> None:
         self.preview, self.hover = preview, Focus()
-        if preview.slices and not all(
-            n in preview.slices.plan.tensors for n in self.selection.outputs
-        ):
+        if preview.slices and not preview.slices.still_links(self.selection):
             self.selection = preview.slices.around_sources(self.selection.sources, None)
         self.analysis.follow(self.inputs)
         self.devices.follow_plan()

@@ -95,6 +95,13 @@ class SliceMap:
     def around_line(self, line: int, origin: object) -> Focus:
         return self.around_outputs(self._outputs_by_line.get(line, ()), origin)
 
+    def still_links(self, focus: Focus) -> bool:
+        """Whether a focus from an earlier mapping has outputs that come from its sources here."""
+        if not focus.sources:
+            return focus.outputs <= self._sources_of.keys()
+        fed = self.around_sources(focus.sources, None).outputs
+        return focus.outputs <= fed and bool(focus.outputs) == bool(fed)
+
     def lines_of(self, focus: Focus) -> set[int]:
         return {n for n, names in self._outputs_by_line.items() if names & focus.outputs}
 

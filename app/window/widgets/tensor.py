@@ -75,9 +75,12 @@ class TensorPanel(Page):
         key = max(keys, key=lambda key: len(plan.tensors[key].shape) if plan else 0, default=None)
         if not (plan and key and all(shape := matrix_shape(plan.tensors[key].shape))):
             self.session.requests.cancel("tensor")
-            is_refused = not plan and self.session.preview.refusal
-            how = "Select a tensor in the list, or a cell of the impact map."
-            self._say(_NO_RESULT.text if is_refused else how)
+            if not plan and self.session.preview.refusal:
+                self._say(_NO_RESULT.text)
+            elif plan and self.session.selection.sources:
+                self._say("This tensor is empty." if key else "This tensor is not in the output.")
+            else:
+                self._say("Select a tensor in the list, or a cell of the impact map.")
             return
         if (key, shape) != (self._key, self.picture.part.shape):
             self._say("Reading…")

@@ -255,3 +255,17 @@ def test_a_form_grows_to_hold_what_it_says(window, flux):
     assert len(labels) > 6
     assert all(each.height() >= each.fontMetrics().height() for each in labels)
     dialog.reject()
+
+
+def test_the_tensor_view_follows_its_tensor_through_the_mapping(window, flux, clock):
+    drop(window, flux.model)
+    session = window.session
+    session.select(session.preview.slices.around_sources([QKV], None))
+    session.edit_program(text=f"{QKV} -> moved\nimg_in.weight -> {QKV}\n")
+    panel = page(window, "tensor")
+    assert torch.equal(torch.tensor(panel.picture.values), flux.weights[QKV])
+    clock.seconds += 5
+    session.edit_program(text=f"{QKV} -> _\n")
+    assert "not in the output" in text_of(page(window, "tensor"))
+    command(window, "Undo")
+    assert panel.picture.isVisible() and panel.picture.view.key == "moved"
