@@ -22,7 +22,7 @@ from ..state.wording import joined, percent_text
 from .controls import Choice
 from .heat import Cell, HeatGrid, Legend
 from .lazy import Page
-from .parts import STRETCH, Hint, Label, column, framed, replace_widgets, row, scrolled
+from .parts import STRETCH, Hint, Label, column, framed, replace_widgets, row, scrolled, tab_through
 
 _MOST_MARKED = 200
 _MERGE = "merge"
@@ -136,6 +136,7 @@ class ImpactPanel(Page):
         for grid, section in zip(self.grids, sections, strict=True):
             self._list.setStretchFactor(grid, len(section.columns))
         self._list.addStretch()
+        tab_through(self.subject, [self._scroll])
 
     def _read_out(self) -> None:
         text = self.map.text

@@ -2,7 +2,9 @@
 
 import pytest
 import torch
+from PySide6.QtCore import Qt
 from PySide6.QtGui import QImage
+from PySide6.QtTest import QTest
 from PySide6.QtWidgets import QLabel, QWidget
 
 from tensorweld.app.window.state.summary import job_table
@@ -269,3 +271,11 @@ def test_the_tensor_view_follows_its_tensor_through_the_mapping(window, flux, cl
     assert "not in the output" in text_of(page(window, "tensor"))
     command(window, "Undo")
     assert panel.picture.isVisible() and panel.picture.view.key == "moved"
+
+
+def test_the_tab_key_reaches_the_map_from_its_heading(window, flux):
+    drop(window, flux.model, flux.loras[0])
+    panel = page(window, "impact")
+    panel.subject.setFocus()
+    QTest.keyClick(panel.subject, Qt.Key.Key_Tab)
+    assert panel.grids[0].hasFocus()
