@@ -19,9 +19,14 @@ _MODULAR_PIPELINE, _SOURCE = f"modular_{PIPELINE}", "pretrained_model_name_or_pa
 _TOKENIZER_FIELD = re.compile(r"\w+_(file|spm)|(src_|tgt_)?vocab_path|cache_dir")
 _HUB_NAME = re.compile(r"(\w[\w.-]*(/\w[\w.-]*)?)?")
 _ROOT = r"(/[\w.-]+/|~[\\/]|[A-Za-z]:[\\/]+\w|\\\\+\w[\w.$-]*\\)"
-_ABSOLUTE = re.compile(rf"{_ROOT}[^\n]*")
+_ABSOLUTE = re.compile(_ROOT)
 _QUOTED_ROOT = re.compile(f'"{_ROOT}')
 _HOME = re.compile(r".*[\\/](home|Users)[\\/]+[^\\/]+[\\/]*")
+_UNDER_HOME = r"\S*[\\/](home|Users)[\\/]+[^\\/\n]+[\\/]+(?=\S)"
+_SENTENCE_GOES_ON = r"[,;:!?]\s|(?<=\.)[A-Za-z]\w*\s|\s[\\/]|(?<=[\\/])\s|\n|$"
+_PATH = re.compile(rf"(?<!\S)(?={_ROOT})({_UNDER_HOME})?.+?(?={_SENTENCE_GOES_ON})")
+_SLASHED_WORD = re.compile(r"/(?!home/|Users/)[\w.-]+/([^/\s]*\s[^/]*)?")
+"""A forum or a command, as in /r/name or /imagine/."""
 
 
 def shareable_settings(settings: Mapping[str, Any], *, is_tokenizer: bool = False) -> Any:
@@ -68,7 +73,7 @@ def _without_own_sources(index: Mapping[str, Any], folders: Collection[str]) -> 
 
 
 def shareable_text(text: str) -> str:
-    """A metadata entry with each absolute path cut to its last name, inside JSON too."""
+    """A metadata entry with a leading absolute path cut to its last name, inside JSON too."""
     if text.startswith(("{", "[")) and _QUOTED_ROOT.search(text):
         with suppress(ValueError, RecursionError):
             old = json.loads(text)
@@ -78,9 +83,13 @@ def shareable_text(text: str) -> str:
 
 
 def _last_name(text: str) -> str:
-    if not _ABSOLUTE.fullmatch(text):
-        return text
-    return "~" if _HOME.fullmatch(text) else re.split(r"[\\/]", text.rstrip("\\/"))[-1]
+    return _PATH.sub(_shortened, text) if _ABSOLUTE.match(text) else text
+
+
+def _shortened(found: re.Match[str]) -> str:
+    if _SLASHED_WORD.fullmatch(path := found[0]):
+        return path
+    return "~" if _HOME.fullmatch(path) else re.split(r"[\\/]", path.rstrip("\\/"))[-1]
 
 
 def _with_short_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

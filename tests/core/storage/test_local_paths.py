@@ -135,3 +135,91 @@ def test_a_ggufs_fields_lose_their_folders(tmp_path):
     fuse(first, [job.lora], second)
     assert b"alice" not in second.read_bytes()
     assert gguf.GGUFReader(second).fields["quantize.imatrix.file"].contents() == "flux.imatrix"
+
+
+@pytest.mark.parametrize(
+    ("text", "written"),
+    [
+        ("/r/StableDiffusion favourite, in 3/4 view", None),
+        ("/imagine/ a cat w/ a hat", None),
+        ("/g/", None),
+        ("/home/alice/a.ckpt at 3/4 strength", "a.ckpt at 3/4 strength"),
+        ("D:\\alice\\base, see https://example.com/a", "base, see https://example.com/a"),
+        ("/home/alice/a.ckpt\nand/or b", "a.ckpt\nand/or b"),
+        ("/home/alice/a.pt, /home/alice/b /srv/alice/c", "a.pt, b c"),
+        ("C:\\Users\\Smith, alice\\My Models\\v1.5 final\\a b.ckpt", "a b.ckpt"),
+        ("/content/My Drive/alice/10_red hair, hat", "10_red hair, hat"),
+    ],
+)
+def test_text_that_starts_like_a_path_keeps_its_words(tmp_path, text, written):
+    job = make_job(tmp_path, metadata={"about": text, "prompt": json.dumps({"text": text})})
+    convert(job.model, job.out)
+    with safe_open(job.out, "pt") as file:
+        found = file.metadata()
+    assert found["about"] == json.loads(found["prompt"])["text"] == (written or text)
+
+
+@pytest.mark.parametrize(
+    ("text", "written"),
+    [
+        ("/r/StableDiffusion favourite, in 3/4 view", None),
+        ("/imagine/ a cat w/ a hat", None),
+        ("/g/", None),
+        ("/home/alice/a.ckpt at 3/4 strength", "a.ckpt at 3/4 strength"),
+        ("D:\\alice\\base, see https://example.com/a", "base, see https://example.com/a"),
+        ("/home/alice/a.ckpt\nand/or b", "a.ckpt\nand/or b"),
+        ("/home/alice, on day 1/2", "~, on day 1/2"),
+        ("C:\\Users\\Smith, alice\\My Models\\v1.5 final\\a b.ckpt", "a b.ckpt"),
+        ("/content/My Drive/alice/10_red hair, hat", "10_red hair, hat"),
+    ],
+)
+def test_text_that_starts_like_a_path_keeps_its_words(tmp_path, text, written):
+    job = make_job(tmp_path, metadata={"about": text, "prompt": json.dumps({"text": text})})
+    convert(job.model, job.out)
+    with safe_open(job.out, "pt") as file:
+        found = file.metadata()
+    assert found["about"] == json.loads(found["prompt"])["text"] == (written or text)
+
+
+@pytest.mark.parametrize(
+    ("text", "written"),
+    [
+        ("/r/StableDiffusion favourite, in 3/4 view", None),
+        ("/imagine/ a cat w/ a hat", None),
+        ("/g/", None),
+        ("/home/alice/a.ckpt at 3/4 strength", "a.ckpt at 3/4 strength"),
+        ("D:\\alice\\base, see https://example.com/a", "base, see https://example.com/a"),
+        ("/home/alice/a.ckpt\nand/or b", "a.ckpt\nand/or b"),
+        ("/home/alice, on day 1/2", "~, on day 1/2"),
+        ("C:\\Users\\Smith, alice\\My Models\\v1.5 final\\a b.ckpt", "a b.ckpt"),
+        ("/content/My Drive/alice/10_red hair, hat", "10_red hair, hat"),
+    ],
+)
+def test_text_that_starts_like_a_path_keeps_its_words(tmp_path, text, written):
+    job = make_job(tmp_path, metadata={"about": text, "prompt": json.dumps({"text": text})})
+    convert(job.model, job.out)
+    with safe_open(job.out, "pt") as file:
+        found = file.metadata()
+    assert found["about"] == json.loads(found["prompt"])["text"] == (written or text)
+
+
+@pytest.mark.parametrize(
+    ("text", "written"),
+    [
+        ("/r/StableDiffusion favourite, in 3/4 view", None),
+        ("/imagine/ a cat w/ a hat", None),
+        ("/g/", None),
+        ("/home/alice/a.ckpt at 3/4 strength", "a.ckpt at 3/4 strength"),
+        ("D:\\alice\\base, see https://example.com/a", "base, see https://example.com/a"),
+        ("/home/alice/a.ckpt\nand/or b", "a.ckpt\nand/or b"),
+        ("/home/alice, on day 1/2", "~, on day 1/2"),
+        ("C:\\Users\\Smith, alice\\My Models\\v1.5 final\\a b.ckpt", "a b.ckpt"),
+        ("/content/My Drive/alice/10_red hair, hat", "10_red hair, hat"),
+    ],
+)
+def test_text_that_starts_like_a_path_keeps_its_words(tmp_path, text, written):
+    job = make_job(tmp_path, metadata={"about": text, "prompt": json.dumps({"text": text})})
+    convert(job.model, job.out)
+    with safe_open(job.out, "pt") as file:
+        found = file.metadata()
+    assert found["about"] == json.loads(found["prompt"])["text"] == (written or text)
