@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..adapters.kinds.kind import squeezed
+from ..errors import RefusalError
 from ..families import Component, Model
 from ..geometry import Mosaic
 from ..storage import AssembledTensor, Stored
@@ -53,6 +54,8 @@ def is_tied(model: Model) -> bool:
 
 
 def _twins(model: Model, other: Model) -> Iterator[tuple[Component, Component]]:
+    _check_denoisers(model, other)
+    _check_denoisers(other, model)
     free = [each for each in other.components if each.family]
     for component in (each for each in model.components if each.family):
         alike = [each for each in free if each.family is component.family]
@@ -61,6 +64,18 @@ def _twins(model: Model, other: Model) -> Iterator[tuple[Component, Component]]:
         if twin := min(alike, key=lambda each: each.prefix != component.prefix, default=None):
             free.remove(twin)
             yield component, twin
+
+
+def _check_denoisers(model: Model, other: Model) -> None:
+    """Nothing but a pipeline's folder says which of two denoisers a third is like."""
+    ours, theirs = ([c for c in m.components if c.role == "denoiser"] for m in (model, other))
+    if len(ours) > len(theirs) == 1 and all(each.family is theirs[0].family for each in ours):
+        names = " or ".join(each.prefix.rstrip(".") for each in ours)
+        raise RefusalError(
+            f"it has {len(ours)} diffusion models, and {other.checkpoint.name} has one",
+            file=model.checkpoint.path,
+            remedy=f"Give the sub-folder of the one you mean: {names}.",
+        )
 
 
 def stored_terms(mosaic: Mosaic, tensors: Mapping[str, Stored]) -> list[Stored]:
