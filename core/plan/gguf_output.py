@@ -59,6 +59,12 @@ def check_gguf(recipe: Recipe, model: Model) -> None:
                 "llama.cpp fixes the names and shapes in a language model's GGUF",
                 remedy="Leave out the layout and the AOA program.",
             )
+    elif source is None and main.role in ("vae", "clip_l", "clip_g", "clip_h"):
+        raise RefusalError(
+            f"Tensorweld writes no GGUF of a lone {main.title}",
+            file=model.checkpoint.path,
+            remedy="End the output's name in .safetensors, with a dtype such as fp16.",
+        )
     elif source is None and main.role not in ("denoiser", "other"):
         raise RefusalError(
             f"a GGUF of {main.title} needs the tokenizer that llama.cpp's converter writes",
