@@ -35,6 +35,8 @@ _ENDINGS = {
     "lora_B": "lora_up",
     "lora_B.bias": "lora_bias",
     "lora_up.bias": "lora_bias",
+    "lora.up.bias": "lora_bias",
+    "lora_linear_layer.up.bias": "lora_bias",
     "lora_magnitude_vector": "magnitude",
     "lora_magnitude_vector.weight": "magnitude",
     "magnitude": "magnitude",

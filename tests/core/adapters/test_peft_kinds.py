@@ -230,3 +230,63 @@ def test_onetrainers_scaled_oft():
     base, triangles = {"x.weight": torch.randn(6, 10)}, torch.randn(2, 10)
     scaled = {"x.oft_R.weight": triangles, "x.oft_R.scaled_oft": torch.tensor(True)}
     assert_fused(fused(base, scaled), base, fused(base, {"x.oft_R.weight": triangles / 4}))
+
+
+def test_lora_bias_under_the_names_that_diffusers_saves():
+    from diffusers.utils import convert_state_dict_to_diffusers
+
+    base = {f"attn.{name}.weight": torch.randn(6, 4) for name in ("to_q", "q_proj")}
+    base |= {key.replace("weight", "bias"): torch.randn(6) for key in base}
+    lora, expected = {}, {}
+    for module in ("attn.to_q", "attn.q_proj"):
+        up, down, bias = torch.randn(6, 2), torch.randn(2, 4), torch.randn(6)
+        parts = {"lora_A.weight": down, "lora_B.weight": up, "lora_B.bias": bias}
+        lora |= {f"{module}.{name}": each for name, each in parts.items()}
+        expected[f"{module}.weight"] = base[f"{module}.weight"] + up @ down
+        expected[f"{module}.bias"] = base[f"{module}.bias"] + bias
+    assert_fused(fused(base, convert_state_dict_to_diffusers(lora)), base, expected)
+
+
+def test_lora_bias_under_the_names_that_diffusers_saves():
+    from diffusers.utils import convert_state_dict_to_diffusers
+
+    base = {f"attn.{name}.weight": torch.randn(6, 4) for name in ("to_q", "q_proj")}
+    base |= {key.replace("weight", "bias"): torch.randn(6) for key in base}
+    lora, expected = {}, {}
+    for module in ("attn.to_q", "attn.q_proj"):
+        up, down, bias = torch.randn(6, 2), torch.randn(2, 4), torch.randn(6)
+        parts = {"lora_A.weight": down, "lora_B.weight": up, "lora_B.bias": bias}
+        lora |= {f"{module}.{name}": each for name, each in parts.items()}
+        expected[f"{module}.weight"] = base[f"{module}.weight"] + up @ down
+        expected[f"{module}.bias"] = base[f"{module}.bias"] + bias
+    assert_fused(fused(base, convert_state_dict_to_diffusers(lora)), base, expected)
+
+
+def test_lora_bias_under_the_names_that_diffusers_saves():
+    from diffusers.utils import convert_state_dict_to_diffusers
+
+    base = {f"attn.{name}.weight": torch.randn(6, 4) for name in ("to_q", "q_proj")}
+    base |= {key.replace("weight", "bias"): torch.randn(6) for key in base}
+    lora, expected = {}, {}
+    for module in ("attn.to_q", "attn.q_proj"):
+        up, down, bias = torch.randn(6, 2), torch.randn(2, 4), torch.randn(6)
+        parts = {"lora_A.weight": down, "lora_B.weight": up, "lora_B.bias": bias}
+        lora |= {f"{module}.{name}": each for name, each in parts.items()}
+        expected[f"{module}.weight"] = base[f"{module}.weight"] + up @ down
+        expected[f"{module}.bias"] = base[f"{module}.bias"] + bias
+    assert_fused(fused(base, convert_state_dict_to_diffusers(lora)), base, expected)
+
+
+def test_lora_bias_under_the_names_that_diffusers_saves():
+    from diffusers.utils import convert_state_dict_to_diffusers
+
+    base = {f"attn.{name}.weight": torch.randn(6, 4) for name in ("to_q", "q_proj")}
+    base |= {key.replace("weight", "bias"): torch.randn(6) for key in base}
+    lora, expected = {}, {}
+    for module in ("attn.to_q", "attn.q_proj"):
+        up, down, bias = torch.randn(6, 2), torch.randn(2, 4), torch.randn(6)
+        parts = {"lora_A.weight": down, "lora_B.weight": up, "lora_B.bias": bias}
+        lora |= {f"{module}.{name}": each for name, each in parts.items()}
+        expected[f"{module}.weight"] = base[f"{module}.weight"] + up @ down
+        expected[f"{module}.bias"] = base[f"{module}.bias"] + bias
+    assert_fused(fused(base, convert_state_dict_to_diffusers(lora)), base, expected)
