@@ -24,6 +24,7 @@ _MOVED_BASE_REMEDY = (
 _DEPENDS_ON_INPUT = ("alora_invocation_tokens", "arrow_config")
 _UNSUPPORTED = ("use_qalora", "use_bdlora", "layer_replication")
 _DEFAULT_ALPHA = 8
+_TIED_NAMES = (".embed_tokens.", ".lm_head.")
 _LANGUAGE_MODEL = re.compile(
     re.escape(PEFT_PREFIX)
     + r"(model\.(layers|decoder|language_model|visual)|language_model|(transformer\.)?h|lm_head)\."
@@ -145,7 +146,11 @@ class PeftConfigs:
         self.by_folder: dict[str, PeftConfig] = {}
         path = checkpoint.path
         if beside := own_config(checkpoint):
-            self.by_folder[""] = PeftConfig(read_json_object(beside), str(beside))
+            fields = dict(read_json_object(beside))
+            # peft ties only what it finds under these names, and otherwise just warns.
+            if not any(name in key for key in checkpoint.tensors for name in _TIED_NAMES):
+                fields.pop("ensure_weight_tying", None)
+            self.by_folder[""] = PeftConfig(fields, str(beside))
             return
         if text := checkpoint.metadata.get(METADATA_ENTRY):
             if (entries := json_object(text)) is None:

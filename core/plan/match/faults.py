@@ -34,6 +34,11 @@ TWICE = Reason("Named twice", "The file probably holds the same layers in two tr
 UNUSABLE = Reason(
     "Cannot be applied", "The file is damaged, or uses a kind of adapter that Tensorweld lacks."
 )
+TIED = Reason(
+    "Tied to the head",
+    "It was trained on the embedding alone. Fuse into a copy of the model that has its own head "
+    "and tie_word_embeddings false.",
+)
 NOT_A_WEIGHT = Reason(
     "Not a floating-point weight", "Fuse into an fp32, fp16, bf16 or fp8 version of the model."
 )

@@ -24,6 +24,7 @@ from .vocabulary import (
     find_vocabulary,
     resize_for_saved_tokens,
     shared_once,
+    table_with_hidden_head,
     with_head,
 )
 
@@ -94,10 +95,13 @@ def match_adapter(model: Model, adapter: Adapter) -> Match:
         resize_for_saved_tokens(model, vocabulary, [each[0] for each in places.values() if each])
     fitted: dict[str, list[Placement]] = {}
     unplaced: list[Unplaced] = []
+    table = None if vocabulary and vocabulary.tied else table_with_hidden_head(model)
     for layer in adapter.layers:
         outcome = _fit(model, layer, places[layer.name])
         if isinstance(outcome, Unplaced):
             unplaced.append(outcome)
+        elif table and any(each.key == table and not each.change.shared for each in outcome):
+            unplaced.append(Unplaced(layer.name, faults.TIED, f"{table} is also the model's head"))
         else:
             fitted[layer.name] = outcome
     for twice in list(_duplicates(fitted)):

@@ -57,6 +57,20 @@ def find_vocabulary(model: Model, adapter: Adapter) -> Vocabulary | None:
     return Vocabulary(embedding, head, tied)
 
 
+def table_with_hidden_head(model: Model) -> str | None:
+    """The key of an embedding that serves as a head too, in a model whose head's name is unknown.
+
+    T5, BART, Whisper, BERT and Mamba are saved so.
+    """
+    config = model.checkpoint.sets[0].config or {}
+    has_head = any(sign in str(config.get("architectures")) for sign in (*_WITH_HEAD, "MaskedLM"))
+    if not has_head or config.get("tie_word_embeddings") is False:
+        return None
+    tensors, tokens = model.checkpoint.tensors.items(), config.get("vocab_size")
+    tables = [key for key, each in tensors if len(each.shape) == 2 and each.shape[0] == tokens]
+    return tables[0] if len(tables) == 1 else None
+
+
 def _config(checkpoint: Checkpoint, key: str) -> Mapping[str, Any]:
     config = checkpoint.config_of(key)
     inner = config.get("text_config")

@@ -279,3 +279,139 @@ def test_qwen3_vl_experts_stored_either_way_round(tmp_path, is_turned):
 
     loaded = type(model).from_pretrained(tmp_path / "out")
     assert_fused(weights_of(loaded), base, tuned.merge_and_unload().state_dict())
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"targets": ["c_attn", "wte"]},
+        {"targets": ["c_attn"], "modules_to_save": ["wte"]},
+        {"targets": ["c_attn"], "modules_to_save": ["wte", "lm_head"]},
+    ],
+)
+def test_peft_ties_only_the_names_that_it_knows(tmp_path, options):
+    model = saved_model(tmp_path, "gpt2")
+    tuned = peft_adapter(model, lora(**options, ensure_weight_tying=True), tmp_path / "lora")
+    fuse_and_compare(tmp_path, tuned)
+
+
+@pytest.mark.parametrize(
+    ("kind", "table"), [("BertForMaskedLM", "word_embeddings"), ("MambaForCausalLM", "embeddings")]
+)
+def test_a_table_that_cannot_be_untied_from_its_head_is_refused(tmp_path, kind, table):
+    kind = getattr(transformers, kind)
+    model = kind(kind.config_class(**SMALL))
+    model.save_pretrained(tmp_path / "base")
+    peft_adapter(model, lora([table]), tmp_path / "lora")
+    with pytest.raises(RefusalError, match="also the model's head"):
+        fused_folder(tmp_path / "base", tmp_path / "lora", tmp_path / "out")
+
+
+def test_a_table_with_no_head_is_fused(tmp_path):
+    model = transformers.BertModel(transformers.BertConfig(**SMALL))
+    model.save_pretrained(tmp_path / "base")
+    tuned = peft_adapter(model, lora(["word_embeddings"]), tmp_path / "lora")
+    result = fused_folder(tmp_path / "base", tmp_path / "lora", tmp_path / "out")
+    assert_fused(result, weights_of(model), weights_of(tuned.merge_and_unload()))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"targets": ["c_attn", "wte"]},
+        {"targets": ["c_attn"], "modules_to_save": ["wte"]},
+        {"targets": ["c_attn"], "modules_to_save": ["wte", "lm_head"]},
+    ],
+)
+def test_peft_ties_only_the_names_that_it_knows(tmp_path, options):
+    model = saved_model(tmp_path, "gpt2")
+    tuned = peft_adapter(model, lora(**options, ensure_weight_tying=True), tmp_path / "lora")
+    fuse_and_compare(tmp_path, tuned)
+
+
+@pytest.mark.parametrize(
+    ("kind", "table"), [("BertForMaskedLM", "word_embeddings"), ("MambaForCausalLM", "embeddings")]
+)
+def test_a_table_that_cannot_be_untied_from_its_head_is_refused(tmp_path, kind, table):
+    kind = getattr(transformers, kind)
+    model = kind(kind.config_class(**SMALL))
+    model.save_pretrained(tmp_path / "base")
+    peft_adapter(model, lora([table]), tmp_path / "lora")
+    with pytest.raises(RefusalError, match="also the model's head"):
+        fused_folder(tmp_path / "base", tmp_path / "lora", tmp_path / "out")
+
+
+def test_a_table_with_no_head_is_fused(tmp_path):
+    model = transformers.BertModel(transformers.BertConfig(**SMALL))
+    model.save_pretrained(tmp_path / "base")
+    tuned = peft_adapter(model, lora(["word_embeddings"]), tmp_path / "lora")
+    result = fused_folder(tmp_path / "base", tmp_path / "lora", tmp_path / "out")
+    assert_fused(result, weights_of(model), weights_of(tuned.merge_and_unload()))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"targets": ["c_attn", "wte"]},
+        {"targets": ["c_attn"], "modules_to_save": ["wte"]},
+        {"targets": ["c_attn"], "modules_to_save": ["wte", "lm_head"]},
+    ],
+)
+def test_peft_ties_only_the_names_that_it_knows(tmp_path, options):
+    model = saved_model(tmp_path, "gpt2")
+    tuned = peft_adapter(model, lora(**options, ensure_weight_tying=True), tmp_path / "lora")
+    fuse_and_compare(tmp_path, tuned)
+
+
+@pytest.mark.parametrize(
+    ("kind", "table"), [("BertForMaskedLM", "word_embeddings"), ("MambaForCausalLM", "embeddings")]
+)
+def test_a_table_that_cannot_be_untied_from_its_head_is_refused(tmp_path, kind, table):
+    kind = getattr(transformers, kind)
+    model = kind(kind.config_class(**SMALL))
+    model.save_pretrained(tmp_path / "base")
+    peft_adapter(model, lora([table]), tmp_path / "lora")
+    with pytest.raises(RefusalError, match="also the model's head"):
+        fused_folder(tmp_path / "base", tmp_path / "lora", tmp_path / "out")
+
+
+def test_a_table_with_no_head_is_fused(tmp_path):
+    model = transformers.BertModel(transformers.BertConfig(**SMALL))
+    model.save_pretrained(tmp_path / "base")
+    tuned = peft_adapter(model, lora(["word_embeddings"]), tmp_path / "lora")
+    result = fused_folder(tmp_path / "base", tmp_path / "lora", tmp_path / "out")
+    assert_fused(result, weights_of(model), weights_of(tuned.merge_and_unload()))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"targets": ["c_attn", "wte"]},
+        {"targets": ["c_attn"], "modules_to_save": ["wte"]},
+        {"targets": ["c_attn"], "modules_to_save": ["wte", "lm_head"]},
+    ],
+)
+def test_peft_ties_only_the_names_that_it_knows(tmp_path, options):
+    model = saved_model(tmp_path, "gpt2")
+    tuned = peft_adapter(model, lora(**options, ensure_weight_tying=True), tmp_path / "lora")
+    fuse_and_compare(tmp_path, tuned)
+
+
+@pytest.mark.parametrize(
+    ("kind", "table"), [("BertForMaskedLM", "word_embeddings"), ("MambaForCausalLM", "embeddings")]
+)
+def test_a_table_that_cannot_be_untied_from_its_head_is_refused(tmp_path, kind, table):
+    kind = getattr(transformers, kind)
+    model = kind(kind.config_class(**SMALL))
+    model.save_pretrained(tmp_path / "base")
+    peft_adapter(model, lora([table]), tmp_path / "lora")
+    with pytest.raises(RefusalError, match="also the model's head"):
+        fused_folder(tmp_path / "base", tmp_path / "lora", tmp_path / "out")
+
+
+def test_a_table_with_no_head_is_fused(tmp_path):
+    model = transformers.BertModel(transformers.BertConfig(**SMALL))
+    model.save_pretrained(tmp_path / "base")
+    tuned = peft_adapter(model, lora(["word_embeddings"]), tmp_path / "lora")
+    result = fused_folder(tmp_path / "base", tmp_path / "lora", tmp_path / "out")
+    assert_fused(result, weights_of(model), weights_of(tuned.merge_and_unload()))
