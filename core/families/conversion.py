@@ -15,6 +15,11 @@ from .formulas import NoAnswerError, Shapes
 from .model import Model
 from .patterns import within
 
+_NO_CONFIG = (
+    "The shapes do not settle this model's config.json. To load it with from_pretrained, "
+    "copy that file from the model's diffusers release."
+)
+
 
 @dataclass(frozen=True)
 class Converted:
@@ -61,10 +66,7 @@ def convert(model: Model, layout: str) -> Converted:
 
     config = _diffusers_config(family, tensors) if layout == DIFFUSERS else None
     if layout == DIFFUSERS and config is None:
-        notes.append(
-            "The shapes do not settle this model's config.json. To load it with from_pretrained, "
-            "copy that file from the model's diffusers release."
-        )
+        notes.append(_NO_CONFIG)
     if any(name.startswith("scheduler/") for name in model.checkpoint.side_files):
         notes.append("The pipeline's scheduler settings, such as v-prediction, are not included.")
     if main.role == "language":
@@ -87,7 +89,8 @@ def _unchanged(model: Model, family: Family) -> Converted:
     if (own := checkpoint.sets[0].config) is not None:
         return Converted(tensors, config=None if checkpoint.sets[0].folder else dict(own))
     is_alone = main.layout == DIFFUSERS and not main.prefix and len(model.components) == 1
-    return Converted(tensors, config=_diffusers_config(family, tensors) if is_alone else None)
+    config = _diffusers_config(family, tensors) if is_alone else None
+    return Converted(tensors, notes=(_NO_CONFIG,) if is_alone and not config else (), config=config)
 
 
 def _bundled(model: Model, family: Family, layout: str) -> dict[str, Mosaic]:

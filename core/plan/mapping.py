@@ -53,7 +53,7 @@ def _converted(mapped: Mapped, model: Model, layout: str) -> Mapped:
     converted = convert(model, layout)
     main = model.components[0]
     old = model.checkpoint.set_of(main.keys[0]) or mapped.sets[0]
-    if layout == main.layout and (old.stem or converted.config is None):
+    if layout == main.layout and (old.stem or not (converted.config or converted.notes)):
         return mapped
     stem = DIFFUSERS_STEM if main.role in ("denoiser", "vae") else "model"
     # The source's config describes the source's layout.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from ..errors import RefusalError, refusing_os_errors
@@ -69,6 +69,11 @@ def find_weights(folder: Path) -> Path | None:
             remedy="Choose one of the files.",
         )
     return folder / choices[0]
+
+
+def stem_for(config: Mapping[str, object] | None) -> str:
+    """The name under which the library that wrote this config.json looks for the weights."""
+    return DIFFUSERS_STEM if "_class_name" in (config or ()) else "model"
 
 
 def _precedence(name: str) -> tuple[bool, bool, bool]:

@@ -40,16 +40,21 @@ def _open(path: Path) -> Checkpoint:
             return checkpoint
     elif (path / folders.PIPELINE).is_file():
         folder, checkpoint = path, _open_pipeline(path)
-    elif shards := [each for each in folders.children(path) if SHARD_NAME.fullmatch(each.name)]:
-        folder, checkpoint = path, _folded(open_shards(path, shards))
-    elif weights := folders.find_weights(path):
-        folder, checkpoint = path, replace(_open_weights(weights, is_chosen=True), path=path)
+    elif found := _open_folder(path):
+        folder, checkpoint = path, found
     else:
         raise RefusalError("the folder holds no model weights or shard index", file=path)
     if not folders.is_model_folder(folder):
         return checkpoint
     side_files = folders.side_files(folder, (file.path for file in checkpoint.files))
     return replace(checkpoint, side_files=side_files)
+
+
+def _open_folder(folder: Path) -> Checkpoint | None:
+    if shards := [each for each in folders.children(folder) if SHARD_NAME.fullmatch(each.name)]:
+        return _folded(open_shards(folder, shards))
+    weights = folders.find_weights(folder)
+    return replace(_open_weights(weights, is_chosen=True), path=folder) if weights else None
 
 
 def read_file(path: Path) -> Contents:
@@ -95,7 +100,8 @@ def _open_stored(path: Path, is_chosen: bool) -> Checkpoint:
     if (stem := path.name.split(".")[0]) in folders.LIBRARY_STEMS:
         weights = WeightSet(stem=stem, config=read_config(path.parent))
     elif is_chosen and (path.parent / CONFIG).is_file():
-        weights = WeightSet(stem="model", config=read_config(path.parent))
+        config = read_config(path.parent)
+        weights = WeightSet(stem=folders.stem_for(config), config=config)
     else:
         weights = WeightSet()
     if not folders.INDEX.search(path.name):
@@ -128,8 +134,7 @@ def _open_pipeline(folder: Path) -> Checkpoint:
     sets: list[WeightSet] = []
     files: list[InputFile] = []
     for child in folders.children(folder):
-        if child.name in listed and child.is_dir() and (weights := folders.find_weights(child)):
-            part = _open_weights(weights, is_chosen=True)
+        if child.name in listed and child.is_dir() and (part := _open_folder(child)):
             sets.append(replace(part.sets[0], folder=child.name))
             tensors |= {sets[-1].prefix + key: tensor for key, tensor in part.tensors.items()}
             files += part.files

@@ -14,6 +14,7 @@ import msgspec
 from ..errors import RefusalError
 from ..geometry import Mosaic, Shape
 from .checkpoint import Checkpoint, WeightSet
+from .folders import stem_for
 from .json_files import read_config
 from .safetensors_format import read_safetensors
 from .tensors import AssembledTensor, Stored
@@ -51,10 +52,11 @@ def open_shards(folder: Path, paths: Sequence[Path]) -> Checkpoint:
             problem = f"the shard does not say where its tensors belong ({error})"
             raise RefusalError(problem, file=file.path) from None
     metadata = {k: v for k, v in shards[0].metadata.items() if k not in (_PLACES, _VERSION, _COUNT)}
+    config = read_config(folder)
     return Checkpoint(
         folder,
         {key: _assemble(folder, key, parts) for key, parts in chunks.items()},
-        (WeightSet(stem="model", metadata=metadata, config=read_config(folder)),),
+        (WeightSet(stem=stem_for(config), metadata=metadata, config=config),),
         tuple(shard.file for shard in shards),
     )
 

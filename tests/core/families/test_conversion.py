@@ -247,3 +247,107 @@ def test_config_of_a_published_model_builds_its_tensors(name):
         module = getattr(diffusers, converted.config["_class_name"]).from_config(converted.config)
 
     assert models.shapes_of(module.state_dict()) == models.shapes_of(converted.tensors)
+
+
+@pytest.mark.parametrize("source", ["shards", "renamed", "file", "file with layout"])
+def test_a_diffusers_model_gets_the_file_name_that_diffusers_loads(tmp_path, source):
+    module, given, out = build("flux1"), tmp_path / "given", tmp_path / "out"
+    module.save_pretrained(given)
+    weights = given / "diffusion_pytorch_model.safetensors"
+    if source == "shards":
+        core.convert(given, given := tmp_path / "shards", shards=2)
+    elif source == "renamed":
+        weights.rename(given / "flux.safetensors")
+    else:
+        given = weights.rename(tmp_path / "flux.safetensors")
+
+    report = core.convert(given, out, layout="diffusers" if "layout" in source else None)
+
+    if given.is_file():
+        assert "config.json" in str(report.notes)
+        module.save_config(out)
+    assert_same(state_of(type(module).from_pretrained(out)), state_of(module))
+
+
+def test_a_native_file_written_as_a_folder_says_that_diffusers_cannot_load_it(tmp_path):
+    save_file(in_layout(state_of(build("flux1")), "native"), tmp_path / "native.safetensors")
+    report = core.convert(tmp_path / "native.safetensors", tmp_path / "out")
+    assert "--layout diffusers" in str(report.notes)
+
+
+@pytest.mark.parametrize("source", ["shards", "renamed", "file", "file with layout"])
+def test_a_diffusers_model_gets_the_file_name_that_diffusers_loads(tmp_path, source):
+    module, given, out = build("flux1"), tmp_path / "given", tmp_path / "out"
+    module.save_pretrained(given)
+    weights = given / "diffusion_pytorch_model.safetensors"
+    if source == "shards":
+        core.convert(given, given := tmp_path / "shards", shards=2)
+    elif source == "renamed":
+        weights.rename(given / "flux.safetensors")
+    else:
+        given = weights.rename(tmp_path / "flux.safetensors")
+
+    report = core.convert(given, out, layout="diffusers" if "layout" in source else None)
+
+    if given.is_file():
+        assert "config.json" in str(report.notes)
+        module.save_config(out)
+    assert_same(state_of(type(module).from_pretrained(out)), state_of(module))
+
+
+def test_a_native_file_written_as_a_folder_says_that_diffusers_cannot_load_it(tmp_path):
+    save_file(in_layout(state_of(build("flux1")), "native"), tmp_path / "native.safetensors")
+    report = core.convert(tmp_path / "native.safetensors", tmp_path / "out")
+    assert "--layout diffusers" in str(report.notes)
+
+
+@pytest.mark.parametrize("source", ["shards", "renamed", "file", "file with layout"])
+def test_a_diffusers_model_gets_the_file_name_that_diffusers_loads(tmp_path, source):
+    module, given, out = build("flux1"), tmp_path / "given", tmp_path / "out"
+    module.save_pretrained(given)
+    weights = given / "diffusion_pytorch_model.safetensors"
+    if source == "shards":
+        core.convert(given, given := tmp_path / "shards", shards=2)
+    elif source == "renamed":
+        weights.rename(given / "flux.safetensors")
+    else:
+        given = weights.rename(tmp_path / "flux.safetensors")
+
+    report = core.convert(given, out, layout="diffusers" if "layout" in source else None)
+
+    if given.is_file():
+        assert "config.json" in str(report.notes)
+        module.save_config(out)
+    assert_same(state_of(type(module).from_pretrained(out)), state_of(module))
+
+
+def test_a_native_file_written_as_a_folder_says_that_diffusers_cannot_load_it(tmp_path):
+    save_file(in_layout(state_of(build("flux1")), "native"), tmp_path / "native.safetensors")
+    report = core.convert(tmp_path / "native.safetensors", tmp_path / "out")
+    assert "--layout diffusers" in str(report.notes)
+
+
+@pytest.mark.parametrize("source", ["shards", "renamed", "file", "file with layout"])
+def test_a_diffusers_model_gets_the_file_name_that_diffusers_loads(tmp_path, source):
+    module, given, out = build("flux1"), tmp_path / "given", tmp_path / "out"
+    module.save_pretrained(given)
+    weights = given / "diffusion_pytorch_model.safetensors"
+    if source == "shards":
+        core.convert(given, given := tmp_path / "shards", shards=2)
+    elif source == "renamed":
+        weights.rename(given / "flux.safetensors")
+    else:
+        given = weights.rename(tmp_path / "flux.safetensors")
+
+    report = core.convert(given, out, layout="diffusers" if "layout" in source else None)
+
+    if given.is_file():
+        assert "config.json" in str(report.notes)
+        module.save_config(out)
+    assert_same(state_of(type(module).from_pretrained(out)), state_of(module))
+
+
+def test_a_native_file_written_as_a_folder_says_that_diffusers_cannot_load_it(tmp_path):
+    save_file(in_layout(state_of(build("flux1")), "native"), tmp_path / "native.safetensors")
+    report = core.convert(tmp_path / "native.safetensors", tmp_path / "out")
+    assert "--layout diffusers" in str(report.notes)
