@@ -9,9 +9,6 @@ from safetensors.torch import load_file, save_file
 from tensorweld.core import RefusalError, fuse
 from tests.support.flux import random_weights
 from tests.support.jobs import run_cli
-from tests.support.jobs import run_cli
-from tests.support.jobs import run_cli
-from tests.support.jobs import run_cli
 
 KEY, WEIGHTS = "blocks.0.attn1.to_q.weight", "diffusion_pytorch_model.safetensors"
 FOLDERS = ("transformer", "transformer_2")
@@ -70,48 +67,6 @@ def test_one_twins_folder_warns_of_the_others_lora(pipeline, tmp_path, folder, i
     high = lora(tmp_path, "high_noise", COMFY)
     report = fuse(pipeline / folder / inside, [high], tmp_path / "out", dry_run=True)
     assert ("the model's says low noise" in str(report.notes)) == (folder == "transformer_2")
-
-
-@pytest.mark.parametrize("order", [1, -1])
-@pytest.mark.parametrize("command", ["merge", "diff", "extract"])
-def test_one_twin_is_not_set_against_both(pipeline, tmp_path, capsys, command, order):
-    out = tmp_path / "out"
-    options = {"merge": ["-o", out], "diff": [], "extract": ["-o", out, "--rank", 1]}[command]
-    assert run_cli(command, *[pipeline / "transformer_2", pipeline][::order], *options)
-    assert "transformer or transformer_2" in " ".join(capsys.readouterr().err.split())
-    assert not out.exists()
-
-
-def test_two_pipelines_are_paired_by_folder(pipeline):
-    assert run_cli("diff", pipeline, pipeline) == 0
-
-
-@pytest.mark.parametrize("order", [1, -1])
-@pytest.mark.parametrize("command", ["merge", "diff", "extract"])
-def test_one_twin_is_not_set_against_both(pipeline, tmp_path, capsys, command, order):
-    out = tmp_path / "out"
-    options = {"merge": ["-o", out], "diff": [], "extract": ["-o", out, "--rank", 1]}[command]
-    assert run_cli(command, *[pipeline / "transformer_2", pipeline][::order], *options)
-    assert "transformer or transformer_2" in " ".join(capsys.readouterr().err.split())
-    assert not out.exists()
-
-
-def test_two_pipelines_are_paired_by_folder(pipeline):
-    assert run_cli("diff", pipeline, pipeline) == 0
-
-
-@pytest.mark.parametrize("order", [1, -1])
-@pytest.mark.parametrize("command", ["merge", "diff", "extract"])
-def test_one_twin_is_not_set_against_both(pipeline, tmp_path, capsys, command, order):
-    out = tmp_path / "out"
-    options = {"merge": ["-o", out], "diff": [], "extract": ["-o", out, "--rank", 1]}[command]
-    assert run_cli(command, *[pipeline / "transformer_2", pipeline][::order], *options)
-    assert "transformer or transformer_2" in " ".join(capsys.readouterr().err.split())
-    assert not out.exists()
-
-
-def test_two_pipelines_are_paired_by_folder(pipeline):
-    assert run_cli("diff", pipeline, pipeline) == 0
 
 
 @pytest.mark.parametrize("order", [1, -1])

@@ -20,9 +20,6 @@ from tests.core.quantised.gguf_files import (
 from tests.support.flux import exact_update, flux_shapes, random_lora, random_weights
 from tests.support.measures import kept_and_noise
 from tests.support.models import build
-from tests.support.models import build
-from tests.support.models import build
-from tests.support.models import build
 
 KEY, OTHER = "blocks.0.proj.weight", "blocks.1.proj.weight"
 SHAPES = {KEY: (1100, 1024), "blocks.0.norm.weight": (7,), OTHER: (9, 256)}
@@ -273,30 +270,6 @@ def test_edits_reach_general_entries_and_spare_numbers(tmp_path):
     model = write_llama(tmp_path / "llama.gguf", llama_weights(), LLAMA, Type.Q8_0)
     with pytest.raises(RefusalError, match=r"llama\.block_count.*not text"):
         convert(model, tmp_path / "b.gguf", metadata={"llama.block_count": "3"})
-
-
-@pytest.mark.parametrize("name", ["vae", "clip_l"])
-def test_a_part_that_llama_cpp_cannot_convert_is_not_sent_there(tmp_path, name):
-    build(name).save_pretrained(tmp_path / "part")
-    with pytest.raises(RefusalError, match=r"\.safetensors") as refused:
-        convert(tmp_path / "part", tmp_path / "out.gguf")
-    assert "convert_hf_to_gguf" not in str(refused.value)
-
-
-@pytest.mark.parametrize("name", ["vae", "clip_l"])
-def test_a_part_that_llama_cpp_cannot_convert_is_not_sent_there(tmp_path, name):
-    build(name).save_pretrained(tmp_path / "part")
-    with pytest.raises(RefusalError, match=r"\.safetensors") as refused:
-        convert(tmp_path / "part", tmp_path / "out.gguf")
-    assert "convert_hf_to_gguf" not in str(refused.value)
-
-
-@pytest.mark.parametrize("name", ["vae", "clip_l"])
-def test_a_part_that_llama_cpp_cannot_convert_is_not_sent_there(tmp_path, name):
-    build(name).save_pretrained(tmp_path / "part")
-    with pytest.raises(RefusalError, match=r"\.safetensors") as refused:
-        convert(tmp_path / "part", tmp_path / "out.gguf")
-    assert "convert_hf_to_gguf" not in str(refused.value)
 
 
 @pytest.mark.parametrize("name", ["vae", "clip_l"])

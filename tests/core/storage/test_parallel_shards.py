@@ -10,9 +10,6 @@ from tensorweld.core import RefusalError, convert, fuse
 from tests.support.flux import random_lora, random_weights
 from tests.support.measures import assert_same_tensors
 from tests.support.models import build, save_pipeline, state_of
-from tests.support.models import build, save_pipeline, state_of
-from tests.support.models import build, save_pipeline, state_of
-from tests.support.models import build, save_pipeline, state_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -130,33 +127,6 @@ def test_a_rank_that_dies_leaves_no_output(arguments, tmp_path):
     assert "77" in done.stderr, "the second rank had a share of the work"
     assert done.returncode != 0
     assert not (tmp_path / "o.safetensors").exists()
-
-
-def test_a_pipelines_shards_become_a_pipeline_again(tmp_path):
-    parts = {"transformer": build("flux1"), "text_encoder": build("clip_l")}
-    convert(save_pipeline(tmp_path / "pipeline", **parts), tmp_path / "two", shards=2)
-    convert(tmp_path / "two", tmp_path / "whole")
-    for name, part in parts.items():
-        loaded = type(part).from_pretrained(tmp_path / "whole" / name)
-        assert_same_tensors(state_of(loaded), state_of(part))
-
-
-def test_a_pipelines_shards_become_a_pipeline_again(tmp_path):
-    parts = {"transformer": build("flux1"), "text_encoder": build("clip_l")}
-    convert(save_pipeline(tmp_path / "pipeline", **parts), tmp_path / "two", shards=2)
-    convert(tmp_path / "two", tmp_path / "whole")
-    for name, part in parts.items():
-        loaded = type(part).from_pretrained(tmp_path / "whole" / name)
-        assert_same_tensors(state_of(loaded), state_of(part))
-
-
-def test_a_pipelines_shards_become_a_pipeline_again(tmp_path):
-    parts = {"transformer": build("flux1"), "text_encoder": build("clip_l")}
-    convert(save_pipeline(tmp_path / "pipeline", **parts), tmp_path / "two", shards=2)
-    convert(tmp_path / "two", tmp_path / "whole")
-    for name, part in parts.items():
-        loaded = type(part).from_pretrained(tmp_path / "whole" / name)
-        assert_same_tensors(state_of(loaded), state_of(part))
 
 
 def test_a_pipelines_shards_become_a_pipeline_again(tmp_path):
