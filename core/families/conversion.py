@@ -39,8 +39,11 @@ def convert(model: Model, layout: str) -> Converted:
     the main component alone, or an all-in-one file where the family has such files."""
     main = model.components[0]
     family = main.family_with(layout)
+    # from_pretrained takes no prefix, and a pipeline's is only the name of a sub-folder.
+    loses_prefix = layout == DIFFUSERS and main.prefix and not model.checkpoint.sets[0].stem
+    is_there = layout == main.layout and not loses_prefix
     # transformers publishes language models under several namings, each native to its model.
-    if layout == main.layout or (layout == NATIVE and main.role == "language"):
+    if is_there or (layout == NATIVE and main.role == "language"):
         return _unchanged(model, family)
 
     _check_mapped(main, family, layout)

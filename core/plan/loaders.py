@@ -40,6 +40,6 @@ def _for_folder(recipe: Recipe, model: Model) -> tuple[Recipe, list[str]]:
     is_settled = recipe.layout or recipe.aoa or recipe.sharding or model.checkpoint.sets[0].stem
     if is_settled or main.role not in ("denoiser", "vae") or DIFFUSERS not in main.layouts:
         return recipe, []
-    if main.layout == DIFFUSERS:
+    if main.layout == DIFFUSERS and len(model.components) == 1:
         return replace(recipe, layout=DIFFUSERS), []
     return recipe, ["diffusers loads this folder only if it is written with --layout diffusers."]

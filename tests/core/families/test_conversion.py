@@ -249,7 +249,7 @@ def test_config_of_a_published_model_builds_its_tensors(name):
     assert models.shapes_of(module.state_dict()) == models.shapes_of(converted.tensors)
 
 
-@pytest.mark.parametrize("source", ["shards", "renamed", "file", "file with layout"])
+@pytest.mark.parametrize("source", ["shards", "renamed", "file", "file with layout", "prefix"])
 def test_a_diffusers_model_gets_the_file_name_that_diffusers_loads(tmp_path, source):
     module, given, out = build("flux1"), tmp_path / "given", tmp_path / "out"
     module.save_pretrained(given)
@@ -259,7 +259,8 @@ def test_a_diffusers_model_gets_the_file_name_that_diffusers_loads(tmp_path, sou
     elif source == "renamed":
         weights.rename(given / "flux.safetensors")
     else:
-        given = weights.rename(tmp_path / "flux.safetensors")
+        prefix = "model.diffusion_model." if source == "prefix" else ""
+        save_file(prefixed(prefix, state_of(module)), given := tmp_path / "flux.safetensors")
 
     report = core.convert(given, out, layout="diffusers" if "layout" in source else None)
 
