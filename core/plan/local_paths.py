@@ -27,6 +27,11 @@ _SENTENCE_GOES_ON = r"[,;:!?]\s|(?<=\.)[A-Za-z]\w*\s|\s[\\/]|(?<=[\\/])\s|\n|$"
 _PATH = re.compile(rf"(?<!\S)(?={_ROOT})({_UNDER_HOME})?.+?(?={_SENTENCE_GOES_ON})")
 _SLASHED_WORD = re.compile(r"/(?!home/|Users/)[\w.-]+/([^/\s]*\s[^/]*)?")
 """A forum or a command, as in /r/name or /imagine/."""
+_BASE64 = re.compile(r"[A-Za-z0-9+/\r\n]{256,}={0,2}\s*")
+"""Every JPEG's starts with /9j/."""
+_HOME_WITHIN = re.compile(
+    r"""(?<=[\s(='"])(/home/|/Users/|[A-Za-z]:[\\/]+Users[\\/]+)[^\\/\s"]+(?=[\\/])"""
+)
 
 
 def shareable_settings(settings: Mapping[str, Any], *, is_tokenizer: bool = False) -> Any:
@@ -73,17 +78,19 @@ def _without_own_sources(index: Mapping[str, Any], folders: Collection[str]) -> 
 
 
 def shareable_text(text: str) -> str:
-    """A metadata entry with a leading absolute path cut to its last name, inside JSON too."""
+    """A metadata entry with a leading absolute path cut to its last name, inside JSON too, and
+    with ~ for any other home folder."""
     if text.startswith(("{", "[")) and _QUOTED_ROOT.search(text):
         with suppress(ValueError, RecursionError):
             old = json.loads(text)
             if (new := _rebuilt(old, _with_short_keys, _last_name)) != old:
-                return json.dumps(new)
-    return _last_name(text)
+                text = json.dumps(new)
+    return _HOME_WITHIN.sub("~", _last_name(text))
 
 
 def _last_name(text: str) -> str:
-    return _PATH.sub(_shortened, text) if _ABSOLUTE.match(text) else text
+    is_path = _ABSOLUTE.match(text) and not _BASE64.fullmatch(text)
+    return _PATH.sub(_shortened, text) if is_path else text
 
 
 def _shortened(found: re.Match[str]) -> str:

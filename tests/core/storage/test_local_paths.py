@@ -1,3 +1,4 @@
+import base64
 import json
 
 import gguf
@@ -137,12 +138,20 @@ def test_a_ggufs_fields_lose_their_folders(tmp_path):
     assert gguf.GGUFReader(second).fields["quantize.imatrix.file"].contents() == "flux.imatrix"
 
 
+JPEG = b"\xff\xd8\xff\xe0" + bytes(range(256)) * 3
+
+
 @pytest.mark.parametrize(
     ("text", "written"),
     [
         ("/r/StableDiffusion favourite, in 3/4 view", None),
         ("/imagine/ a cat w/ a hat", None),
         ("/g/", None),
+        pytest.param(base64.b64encode(JPEG).decode(), None, id="a cover image"),
+        pytest.param(base64.encodebytes(JPEG).decode(), None, id="a cover image in lines"),
+        ("see https://example.com/home/alice/a", None),
+        ("merged from /home/alice/a.ckpt", "merged from ~/a.ckpt"),
+        ("train --data='C:\\Users\\alice\\cats'", "train --data='~\\cats'"),
         ("/home/alice/a.ckpt at 3/4 strength", "a.ckpt at 3/4 strength"),
         ("D:\\alice\\base, see https://example.com/a", "base, see https://example.com/a"),
         ("/home/alice/a.ckpt\nand/or b", "a.ckpt\nand/or b"),
