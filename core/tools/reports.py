@@ -32,7 +32,7 @@ class LayerResult:
 class ToolReport(_Shareable):
     """`share` and `error` count what was `left_out` too.
 
-    A dry run measures nothing, and its ranks and size are the most that the job could need.
+    A dry run measures nothing, and its ranks and size are the most that its tensors could need.
     """
 
     output: Path | None

@@ -94,7 +94,7 @@ def rehearse(tool: Tool, values: Values, recipe: Recipe, taken: Taken) -> Rehear
         return Rehearsal(message, [forced], replaces=True)
     assert isinstance(report, ToolReport) and first.output
     text = joined(
-        f"Writes at most {format_size(report.size)}",
+        f"Writes at most {format_size(report.size)} of tensors",
         counted(len(report.layers), "layer"),
         f"{report.dialect} names",
     )
