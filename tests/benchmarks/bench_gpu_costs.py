@@ -3,6 +3,7 @@ and the time that Python takes to plan a job and start its kernels."""
 
 import re
 import subprocess
+import timeit
 from types import SimpleNamespace
 from unittest import mock
 
@@ -77,7 +78,7 @@ def time_python(folder):
     totals = lane._totals
     triton.runtime.driver.set_active(IDLE_DRIVER)
     torch.set_num_threads(1)
-    print("\nPython's share of a job")
+    print("\nPython's share of a job, best of 40")
     with (
         mock.patch.object(in_memory, "choose_device", cpu_as_card),
         mock.patch.object(lane, "best_maths", lambda _: triton_maths),
@@ -85,7 +86,7 @@ def time_python(folder):
         mock.patch.object(modules, "_check_finite", lambda _: None),  # as on a card
     ):
         for name, job in jobs.items():
-            print(f"  {name} {harness.time_call(job, 21) * 1e3:.0f} ms")
+            print(f"  {name} {min(timeit.repeat(job, number=1, repeat=40)) * 1e3:.0f} ms")
 
 
 if __name__ == "__main__":
