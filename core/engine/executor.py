@@ -14,8 +14,8 @@ from pathlib import Path
 
 from ..errors import RefusalError, refusing_os_errors
 from ..plan.plan import OutputFile, Plan
-from ..storage import InputFile
 from ..storage.direct import PAGE
+from ..storage.tensors import check_unchanged
 from ..storage.writing import FileWriter, preallocate
 from .devices import Device, check_resources, choose_device, cpu_device
 from .lane import DeviceFullError, Lane
@@ -171,6 +171,4 @@ def _write_batch(
 
 def _check_inputs(plan: Plan) -> None:
     for checkpoint in (plan.model.checkpoint, *(m.adapter.checkpoint for _, m in plan.stack)):
-        for file in checkpoint.files:
-            if InputFile.at(file.path) != file:
-                raise file.changed()
+        check_unchanged(checkpoint.files)

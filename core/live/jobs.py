@@ -5,9 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
-from os import PathLike
-from pathlib import Path
-from typing import Any, TypedDict
+from typing import TypedDict
 
 import torch
 
@@ -49,19 +47,10 @@ def open_job(
         seed=options.get("seed", 0),
         resources=Resources(device=str(device or "auto")),
     )
-    if not isinstance(loras, str | PathLike | Mapping):  # which `open_stack` turns down
-        loras = map(_lasting, loras)
     skip_absent, skip_unmatched = options.get("skip_absent"), options.get("skip_unmatched")
     return recipe, open_stack(
-        loras, skip_absent=bool(skip_absent), skip_unmatched=bool(skip_unmatched)
+        loras, skip_absent=bool(skip_absent), skip_unmatched=bool(skip_unmatched), absolute=True
     )
-
-
-def _lasting(given: Any) -> Any:
-    """Handles and streams read their files again, perhaps from another working folder."""
-    if isinstance(given, tuple | list):
-        return _lasting(given[0]), *given[1:]
-    return given if isinstance(given, Mapping) else Path(given).absolute()
 
 
 def output_layouts(plan: Plan) -> Layouts:

@@ -23,11 +23,12 @@ from ..plan.plan import Plan
 from ..plan.planner import LoraSource, make_plan
 from ..plan.recipe import LoraEntry, Recipe, Strength
 from ..storage import Checkpoint
+from ..storage.tensors import check_unchanged
 from .jobs import LiveOptions, StateDict, fill, fits, open_job, output_layouts
 from .memory import move, new_tensor, overlapping
 from .originals import Originals
 from .parameters import check_held, check_separate, tensors_of
-from .saved import check_unchanged, files_of, still_saved
+from .saved import files_of, still_saved
 
 
 def fuse_module(

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
 import torch
 
 from ..families import Model
@@ -62,9 +60,3 @@ def files_of(tensor: Stored) -> set[InputFile]:
     if isinstance(tensor, AssembledTensor):
         return set().union(*map(files_of, tensor.parts.values()))
     return {tensor.file} if isinstance(tensor, FileTensor) else set()
-
-
-def check_unchanged(files: Iterable[InputFile]) -> None:
-    for file in files:
-        if InputFile.at(file.path) != file:
-            raise file.changed()

@@ -36,14 +36,21 @@ LoraSource = Lora | tuple[Lora, Strength] | tuple[Lora, Strength, BlockWeights |
 
 
 def open_stack(
-    loras: Iterable[LoraSource], *, skip_absent: bool = False, skip_unmatched: bool = False
+    loras: Iterable[LoraSource],
+    *,
+    skip_absent: bool = False,
+    skip_unmatched: bool = False,
+    absolute: bool = False,
 ) -> list[tuple[LoraEntry, Adapter]]:
+    """`absolute` paths suit callers that read the files again, perhaps from another folder."""
     if isinstance(loras, str | PathLike | Mapping):
         raise TypeError("LoRAs are given as a list: [(lora, strength), ...]")
     stack = []
     for number, given in enumerate(loras, 1):
         source, strength, *more = given if isinstance(given, tuple | list) else (given, 1.0)
         [weights] = more or [NO_WEIGHTS]
+        if absolute and not isinstance(source, Mapping):
+            source = Path(source).absolute()
         entry = LoraEntry(
             Path(f"LoRA {number}" if isinstance(source, Mapping) else source),
             skip_absent=skip_absent,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cache
 from math import prod
@@ -38,6 +38,12 @@ class InputFile(NamedTuple):
             file=self.path,
             remedy="Wait until nothing is writing to it, then open it again.",
         )
+
+
+def check_unchanged(files: Iterable[InputFile]) -> None:
+    for file in files:
+        if InputFile.at(file.path) != file:
+            raise file.changed()
 
 
 class FileTensor(NamedTuple):
